@@ -1,0 +1,6 @@
+"""Benchmarks of qwright beside its rivals. Run one with `python -m benchmarks.NAME`."""
+
+import os
+
+# The rivals phone home by default.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true", NNCF_CI="1", OLIVE_DISABLE_TELEMETRY="1")

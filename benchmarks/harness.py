@@ -1,0 +1,67 @@
+"""Measuring and printing. It uses none of qwright's own measures, which are under test."""
+
+import platform
+import statistics
+import time
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+
+def session(model, *, optimized=True, threads=1):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def first_outputs(running, feeds):
+    return np.concatenate([running.run(None, feed)[0].ravel() for feed in feeds])
+
+
+def sqnr(reference, result):
+    reference = reference.astype(np.float64)
+    return 10 * np.log10(np.sum(reference**2) / np.sum((reference - result) ** 2))
+
+
+def interleaved_ms(runs, rounds):
+    """The median time of each callable in the dict `runs`, taken in turns, in shuffled order."""
+    rng = np.random.default_rng(0)
+    times = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for index in rng.permutation(len(runs)):
+            name = list(runs)[index]
+            start = time.perf_counter()
+            runs[name]()
+            times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def latencies_ms(models, feed, rounds):
+    sessions = {name: session(path) for name, path in models.items()}
+    return interleaved_ms({n: lambda s=s: s.run(None, feed) for n, s in sessions.items()}, rounds)
+
+
+def megabytes(model):
+    model = Path(model)
+    return sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*")) / 1e6
+
+
+def print_table(headers, rows):
+    for cells in (headers, ["---"] * len(headers), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |")
+    print(flush=True)
+
+
+def print_setting(*packages):
+    cpu = Path("/proc/cpuinfo")
+    flags = cpu.read_text().split() if cpu.exists() else []
+    features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx_vnni") if flag in flags]
+    versions = [f"{name} {metadata.version(name)}" for name in ("onnxruntime", *packages)]
+    print(", ".join([platform.machine(), *features, *versions]), end="\n\n")

@@ -1,0 +1,151 @@
+"""The real models of the benchmarks, each downloaded or exported once into `build/models`."""
+
+import functools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import samples
+
+FOLDER = Path(__file__).parent.parent / "build" / "models"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ALL = {}
+
+
+def built_once(build):
+    """Turn `build(path)` into a function that returns the path, building it if it is missing."""
+
+    @functools.wraps(build)
+    def model():
+        folder = FOLDER / build.__name__
+        if not folder.exists():
+            draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            build(draft / "model.onnx")
+            draft.rename(folder)
+        return folder / "model.onnx"
+
+    ALL[build.__name__] = model
+    return model
+
+
+def download(repository, name, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, name), path)
+
+
+def export_logits(network, example, dynamic_axes, path, **call_options):
+    import torch
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = network
+
+        def forward(self, *inputs):
+            return self.network(**dict(zip(example, inputs, strict=True)), **call_options).logits
+
+    torch.onnx.export(
+        Logits().eval(),
+        tuple(example.values()),
+        path,
+        input_names=list(example),
+        output_names=["logits"],
+        dynamic_shapes=(tuple(dynamic_axes for _ in example),),
+        external_data=False,
+        verbose=False,
+    )
+
+
+def export_text_model(network, path, **call_options):
+    import torch
+
+    example = {name: torch.ones(2, 9, dtype=torch.int64) for name in samples.TEXT_INPUTS}
+    export_logits(network, example, {0: "batch", 1: "sequence"}, path, **call_options)
+
+
+def build_with_genai(precision, provider, path):
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOLLM2]
+    options = ["-o", path.parent, "-p", precision, "-e", provider, "-c", FOLDER / "genai-cache"]
+    subprocess.run([*builder, *options, "--extra_options", "hf_token=false"], check=True)
+
+
+@built_once
+def minilm(path):
+    download(MINILM, "onnx/model.onnx", path)
+
+
+@built_once
+def minilm_int8(path):
+    download(MINILM, "onnx/model_quantized.onnx", path)
+
+
+@built_once
+def kokoro(path):
+    download(KOKORO, "onnx/model.onnx", path)
+
+
+@built_once
+def kokoro_int8(path):
+    download(KOKORO, "onnx/model_quantized.onnx", path)
+
+
+@built_once
+def resnet50(path):
+    import torch
+    from transformers import AutoModelForImageClassification
+
+    network = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    export_logits(network, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, path)
+
+
+@built_once
+def resnet50_qdq(path):
+    """ResNet-50 as ONNX Runtime's `quantize_static` writes it with default options."""
+    from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+    photos = iter(samples.photos(32, seed=0))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self):
+            return next(photos, None)
+
+    quantize_static(resnet50(), path, Reader())
+
+
+@built_once
+def distilbert(path):
+    from transformers import AutoModelForSequenceClassification
+
+    export_text_model(AutoModelForSequenceClassification.from_pretrained(DISTILBERT), path)
+
+
+@built_once
+def smollm2(path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    export_text_model(network, path, use_cache=False)
+
+
+@built_once
+def smollm2_int4(path):
+    build_with_genai("int4", "cpu", path)
+
+
+@built_once
+def smollm2_fp16(path):
+    build_with_genai("fp16", "webgpu", path)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ALL:
+        print(ALL[name]())

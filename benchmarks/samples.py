@@ -1,0 +1,43 @@
+"""Real inputs for the benchmarks: Python's own manual as text, and scikit-image's photos."""
+
+from pydoc_data.topics import topics
+
+import numpy as np
+
+TEXT_INPUTS = ("input_ids", "attention_mask")
+PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry")
+IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+
+
+def texts(tokenizer_name, input_names, count, seed, tokens=64):
+    """Passages of exactly `tokens` tokens, each as a batch of one."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    paragraphs = {" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n")}
+    long_enough = sorted(p for p in paragraphs if len(p.split()) >= tokens * 3 // 4)
+    batches = []
+    for index in np.random.default_rng(seed).permutation(len(long_enough)):
+        ids = tokenizer(long_enough[index], truncation=True, max_length=tokens)["input_ids"]
+        if len(ids) == tokens and len(batches) < count:
+            ids = np.array([ids], np.int64)
+            known = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+            batches.append({name: known.get(name, np.zeros_like(ids)) for name in input_names})
+    return batches
+
+
+def photos(count, seed):
+    """Random 224 x 224 crops, normalized as ImageNet models expect, each as a batch of one."""
+    from skimage import data
+
+    rng = np.random.default_rng(seed)
+    originals = [getattr(data, name)() for name in PHOTOS]
+    batches = []
+    for index in range(count):
+        photo = originals[index % len(originals)]
+        top, left = (rng.integers(size - 224) for size in photo.shape[:2])
+        crop = photo[top : top + 224, left : left + 224].astype(np.float32) / 255
+        pixels = ((crop - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1)
+        batches.append({"pixel_values": np.ascontiguousarray(pixels[None])})
+    return batches

@@ -1,0 +1,3 @@
+from qwright.cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""The commands and their options. Only what `--help` needs is imported before one runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import qwright
+from qwright.cli.running import Presentation
+
+app = typer.Typer(
+    help="Make ONNX models smaller and faster, and prove that they still work.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")]
+Target = Annotated[
+    str,
+    typer.Option(
+        "--target", metavar="T", help="onnx (any runtime) or cpu (ONNX Runtime on a CPU)."
+    ),
+]
+Data = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="An .npz of real inputs by name; axis 0 holds the samples."),
+]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+ReportFile = Annotated[
+    Path | None, typer.Option("--report", metavar="FILE", help="Also save the report as JSON.")
+]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every detail.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"qwright {qwright.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def optimize(
+    model: Model,
+    output: Output,
+    target: Target = "onnx",
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
+    ] = None,
+    data: Data = None,
+    no_verify: NoVerify = False,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Rewrite a model without changing its results."""
+    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+        lambda: (
+            qwright.optimize(
+                model,
+                output,
+                target=target,
+                allow=allow or (),
+                skip=skip or (),
+                data=data,
+                verify=not no_verify,
+            ).report
+        )
+    )
+
+
+@app.command()
+def quantize(
+    model: Model,
+    output: Output,
+    target: Target = "cpu",
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="The weights' format.")] = "int8",
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Fail if an output's SQNR is under this.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Leave matching nodes in float. Repeatable."),
+    ] = None,
+    data: Data = None,
+    no_verify: NoVerify = False,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Store weights as integers, and measure the error."""
+    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+        lambda: (
+            qwright.quantize(
+                model,
+                output,
+                target=target,
+                to=to,
+                min_sqnr=min_sqnr,
+                keep=keep or (),
+                data=data,
+                verify=not no_verify,
+            ).report
+        )
+    )
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {_MODEL_HELP}")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
+    data: Data = None,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show two models' size, error and latency side by side."""
+    Presentation(json, report, quiet, verbose, [a, b, data]).run(
+        lambda: qwright.compare(a, b, data=data)
+    )
+
+
+@app.command()
+def rules(
+    json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
+) -> None:
+    """List every rule, its class and what it does."""
+    from qwright.cli.rule_list import print_rules
+
+    print_rules(as_json=json)
+
+
+def main() -> None:
+    app(prog_name="qwright")

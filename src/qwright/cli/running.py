@@ -1,0 +1,79 @@
+"""Run one verb, and turn its outcome into output and an exit status."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from qwright.report import InputError, Report, VerificationError, brief
+
+FAILED, BAD_INPUT = 1, 2
+
+
+@dataclass(frozen=True)
+class Presentation:
+    json: bool
+    report_file: Path | None
+    quiet: bool
+    verbose: bool
+    other_files: list[str | None]  # which the report must not overwrite
+
+    def run(self, verb: Callable[[], Report]) -> None:
+        from qwright.cli.progress import spinner
+        from qwright.cli.text import printable
+
+        try:
+            self._check_report_file()
+            try:
+                with spinner(enabled=not self.quiet):
+                    report = verb()
+            except VerificationError as error:
+                self._show(error.report)
+                raise
+            self._show(report)
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if self.verbose:
+                traceback.print_exc()
+            message = str(error)
+            if not isinstance(error, InputError | VerificationError):
+                message = f"{type(error).__name__}: {brief(error)}. Add -v for the traceback."
+            print(f"error: {printable(message)}", file=sys.stderr)
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+
+    def _check_report_file(self) -> None:
+        path = self.report_file
+        if path is None:
+            return
+        if path.suffix.lower() in (".html", ".htm"):
+            raise InputError(f"--report writes JSON. Name the file {path.with_suffix('.json')}.")
+        taken = {
+            Path(name + end).resolve() for name in self.other_files if name for end in ("", ".data")
+        }
+        if path.resolve() in taken:
+            raise InputError(f"--report would overwrite {path}. Give the report a name of its own.")
+        existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
+        if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
+            raise InputError(
+                f"Cannot write the report to {path}. Name a file in a writable folder."
+            )
+
+    def _show(self, report: Report) -> None:
+        from qwright.cli.terminal import print_report, print_warnings
+        from qwright.graph.save import writing
+
+        if self.json:
+            print(report.to_json())
+        elif self.quiet:
+            print_warnings(report)
+        else:
+            print_report(report, verbose=self.verbose)
+        if self.report_file is not None:
+            with writing(self.report_file):
+                self.report_file.parent.mkdir(parents=True, exist_ok=True)
+                self.report_file.write_text(report.to_json() + "\n", encoding="utf-8")

@@ -1,0 +1,127 @@
+"""The report on one screen."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from qwright.cli.text import console, printable, size, table
+from qwright.report import Fidelity, OutputError, Report, Status, Verification, counted, listed
+
+_ROWS = 4  # of each list, unless all are asked for
+T = TypeVar("T")
+
+
+def print_report(report: Report, *, verbose: bool) -> None:
+    out = console()
+    for part in _parts(report, verbose):
+        out.print(part, soft_wrap=isinstance(part, Text | str))
+
+
+def print_warnings(report: Report) -> None:
+    asked_for = report.verification.promise is not None or report.command == "compare"
+    for line in _remarks(report, _ROWS, unchecked=asked_for):
+        console(stderr=True).print(line, soft_wrap=True)
+
+
+def _parts(report: Report, verbose: bool) -> Iterator[RenderableType]:
+    rows = None if verbose else _ROWS
+    yield _figures(report)
+    if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
+        yield ""
+        yield _errors(report.verification.outputs, rows)
+    if report.command != "compare":
+        yield ""
+        yield _changes(report, rows)
+    yield ""
+    yield from _remarks(report, rows, unchecked=True)
+    yield from (Text(f"note: {printable(note)}", "dim") for note in report.notes[:rows])
+    yield _verdict(report.verification)
+    if report.command != "compare" and report.after.path is not None:
+        yield f"Wrote {printable(report.after.path)}"
+
+
+def _figures(report: Report) -> Table:
+    before, after = report.before, report.after
+    sides = ("A", "B") if report.command == "compare" else ("before", "after")
+    grid = table("", *sides, "", right=range(1, 4))
+    grid.add_row(
+        "size", size(before.bytes), size(after.bytes), f"{after.bytes / before.bytes:.2f}x"
+    )
+    if before.latency_ms and after.latency_ms:
+        times = (
+            f"{ms:,.{1 if ms >= 10 else 3}f} ms" for ms in (before.latency_ms, after.latency_ms)
+        )
+        grid.add_row("latency, 1 thread", *times, f"{after.latency_ms / before.latency_ms:.2f}x")
+    grid.add_row("nodes", f"{before.nodes:,}", f"{after.nodes:,}")
+    return grid
+
+
+def _errors(outputs: list[OutputError], rows: int | None) -> Table:
+    grid = table("output", "SQNR", "cosine", "largest error", right=range(1, 4))
+    worst_first = sorted(outputs, key=lambda e: -math.inf if math.isnan(e.sqnr_db) else e.sqnr_db)
+    for error in worst_first[:rows]:
+        name = printable(error.name)
+        if error.mismatch or error.identical:
+            grid.add_row(name, error.mismatch or "identical")
+        elif error.new_non_finite:
+            grid.add_row(name, f"{error.new_non_finite:,} new NaN or infinite")
+        else:
+            figures = f"{error.sqnr_db:.1f} dB", f"{error.cosine:.5f}", f"{error.max_abs_error:.3g}"
+            grid.add_row(name, *figures)
+    if more := _more(outputs, rows):
+        grid.add_row(more)
+    return grid
+
+
+def _changes(report: Report, rows: int | None) -> Table:
+    grid = table("", "", "", right=range(1, 2))
+    grid.columns[0].no_wrap = grid.columns[1].no_wrap = True
+    for change in report.changes[:rows]:
+        grid.add_row("applied", f"{change.count:,}", f"{change.rule} ({change.fidelity})")
+    if more := _more(report.changes, rows):
+        grid.add_row("", "", more)
+    if not report.changes:
+        grid.add_row("applied", "0", "no rule found anything to change")
+    for decline in report.declined[:rows]:
+        where = "" if rows else f" ({listed(decline.nodes)})"
+        text = printable(f"{decline.rule}: {decline.reason}{where}")
+        grid.add_row("declined", f"{len(decline.nodes):,}", text)
+    if more := _more(report.declined, rows):
+        grid.add_row("", "", more)
+    return grid
+
+
+def _remarks(report: Report, rows: int | None, *, unchecked: bool) -> Iterator[Text]:
+    lists = {"warning": report.warnings, "not checked": report.verification.unchecked * unchecked}
+    for kind, remarks in lists.items():
+        for remark in filter(None, [*remarks[:rows], _more(remarks, rows)]):
+            yield Text.assemble((f"{kind}: ", "yellow"), printable(remark))
+
+
+def _verdict(record: Verification) -> Text:
+    samples = counted(record.samples, "sample")
+    basis = f"on {samples} of {'your data' if record.inputs == 'data' else 'generated inputs'}"
+    if record.status is Status.FAILED:
+        return Text("The result failed its check.", "bold red")
+    if record.status is Status.UNCHECKED:
+        return Text("No output was checked.", "bold yellow")
+    if record.status is Status.PARTIAL:
+        return Text(
+            f"Only part was checked: {counted(len(record.outputs), 'output')}, {basis}.",
+            "bold yellow",
+        )
+    if record.status is Status.VERIFIED:
+        kept = "the same bits" if record.promise is Fidelity.EXACT else "equal up to float rounding"
+        return Text(f"Verified: {kept}, {basis}.", "bold green")
+    same = " The outputs are identical." * all(error.identical for error in record.outputs)
+    hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
+    return Text(f"Measured {basis}.{same}{hint}", "bold")
+
+
+def _more(items: Sequence[T], rows: int | None) -> str:
+    hidden = len(items[rows:]) if rows else 0
+    return f"and {hidden:,} more (-v shows all)" if hidden else ""

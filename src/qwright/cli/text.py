@@ -1,0 +1,27 @@
+"""Text for a terminal. Names come from models, so nothing in them may act as markup."""
+
+from rich.console import Console
+from rich.table import Table
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def table(*headers: str, right: range = range(0)) -> Table:
+    """A table without rules. The columns in `right` hold numbers."""
+    grid = Table(box=None, pad_edge=False, show_header=any(headers), header_style="dim")
+    for index, header in enumerate(headers):
+        grid.add_column(header, justify="right" if index in right else "left", overflow="fold")
+    return grid
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

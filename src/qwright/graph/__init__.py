@@ -1,0 +1,1 @@
+"""Models as graphs: safe loading and saving, constants, and what operators mean."""

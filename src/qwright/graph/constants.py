@@ -1,0 +1,51 @@
+"""Which values are known before the model runs."""
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import operator
+from qwright.kernels.formats import Array
+
+_IR3 = "qwright.ir3"
+_LITERALS = {
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+}
+
+
+def mark_ir3_constants(model: ir.Model) -> None:
+    """IR version 3 makes every initializer an input too, though no caller can override it."""
+    if model.ir_version <= 3:
+        for graph in model.graphs():
+            graph.meta[_IR3] = True
+
+
+def is_overridable(value: ir.Value) -> bool:
+    """An initializer that is also an input is only a default."""
+    if not (value.is_initializer() and value.is_graph_input()):
+        return False
+    return value.graph is not None and _IR3 not in value.graph.meta
+
+
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The value of an initializer or a Constant node. No weight is read."""
+    if value is None:
+        return None
+    if value.is_initializer():
+        return None if is_overridable(value) else value.const_value
+    node = value.producer()
+    if node is None or operator(node) != "Constant":
+        return None
+    for name, attribute in node.attributes.items():
+        if name == "value":
+            return attribute.as_tensor()
+        if name in _LITERALS:
+            return ir.Tensor(np.array(attribute.value, _LITERALS[name]))
+    return None
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    tensor = constant_tensor(value)
+    return None if tensor is None else tensor.numpy()

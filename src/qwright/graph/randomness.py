@@ -1,0 +1,43 @@
+"""Which values differ from one run to the next."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from qwright.graph.constants import constant
+from qwright.graph.operators import MICROSOFT, operand
+from qwright.graph.walk import reads, subgraphs
+
+_RANDOM = frozenset(
+    {
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+        f"{MICROSOFT}.Sampling",
+    }
+)
+
+
+def is_random(node: ir.Node, functions: Mapping[ir.OperatorIdentifier, ir.Function]) -> bool:
+    """Whether the node draws random numbers, itself or in a subgraph or a called function."""
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    if name == "Dropout" and (training := operand(node, 2)) is not None:
+        mode = constant(training)
+        return mode is None or bool(mode.any())
+    bodies = subgraphs(node)
+    if (function := functions.get(node.op_identifier())) is not None:
+        bodies.append(function.graph)
+    return name in _RANDOM or any(is_random(n, functions) for body in bodies for n in body)
+
+
+def random_values(model: ir.Model) -> dict[ir.Value, ir.Node]:
+    """Each value of the main graph that depends on chance, with a node that draws for it."""
+    drawn_by: dict[ir.Value, ir.Node] = {}
+    for node in model.graph:
+        cause = next((drawn_by[value] for value in reads(node) if value in drawn_by), None)
+        if cause is not None or is_random(node, model.functions):
+            drawn_by.update(dict.fromkeys(node.outputs, cause or node))
+    return drawn_by

@@ -1,0 +1,100 @@
+"""Every graph, node and value of a model, through subgraphs and local functions."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.value is None:  # a reference to an attribute of the enclosing function
+            continue
+        if attribute.type is ir.AttributeType.GRAPH:
+            found.append(attribute.value)
+        elif attribute.type is ir.AttributeType.GRAPHS:
+            found.extend(attribute.value)
+    return found
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function: the graphs that share no values."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def nodes_under(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In order, each node followed by those of its subgraphs."""
+    for node in graph:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from nodes_under(subgraph)
+
+
+def graphs_under(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(subgraph for node in nodes_under(graph) for subgraph in subgraphs(node))]
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for root in roots(model):
+        yield from nodes_under(root)
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    return [graph for root in roots(model) for graph in graphs_under(root)]
+
+
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values that this graph itself defines."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from (value for value in node.outputs if value.name)
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and all that its subgraphs read."""
+    yield from (value for value in node.inputs if value is not None)
+    for subgraph in subgraphs(node):
+        for inner in subgraph:
+            yield from reads(inner)
+
+
+def required_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def label(node: ir.Node) -> str:
+    """What a report calls a node. Many exporters name only the outputs."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def proto_graphs(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto, int]]:
+    """Each graph with the depth at which it is nested. The caller may edit it before the next."""
+    pending = [(model.graph, 0)]
+    pending += [(g, 1) for f in model.functions for n in f.node for g in proto_subgraphs(n)]
+    while pending:
+        graph, depth = pending.pop()
+        yield graph, depth
+        pending += [(g, depth + 1) for node in graph.node for g in proto_subgraphs(node)]
+
+
+def proto_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    graphs = [graph for graph, _ in proto_graphs(model)]
+    for graph in graphs:
+        yield from graph.initializer
+    for nodes in [g.node for g in graphs] + [f.node for f in model.functions]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.type == onnx.AttributeProto.TENSOR and not attribute.ref_attr_name:
+                    yield attribute.t
+                elif attribute.type == onnx.AttributeProto.TENSORS:
+                    yield from attribute.tensors
+
+
+def proto_subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH and not attribute.ref_attr_name:
+            yield attribute.g
+        elif attribute.type == onnx.AttributeProto.GRAPHS:
+            yield from attribute.graphs

@@ -1,0 +1,125 @@
+"""Weights that stay on disk until they are read."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qwright.graph.walk import all_graphs
+from qwright.kernels.formats import Array
+from qwright.report import InputError
+
+BIG = 1024  # bytes. Smaller tensors are shapes and scales, which every tool wants inside the graph.
+_COPY_CHUNK = 1 << 22
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """A file as it was when its model was loaded. It is open only while it is being read."""
+
+    path: Path
+    size: int
+    modified: int
+
+    @staticmethod
+    def at(path: Path) -> "WeightFile":
+        status = path.stat()
+        return WeightFile(path.resolve(), status.st_size, status.st_mtime_ns)
+
+    def read(self, offset: int, length: int) -> Array:
+        try:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_mtime_ns) == (self.size, self.modified):
+                    return np.fromfile(file, np.uint8, length, offset=offset)
+        except FileNotFoundError:
+            pass
+        raise InputError(
+            f"{self.path} holds this model's weights, but has changed or gone since the model was"
+            " loaded. Load the model again."
+        )
+
+
+class StoredTensor(ir.LazyTensor):
+    """A tensor in a `WeightFile`. Each read makes a new array, so nothing needs releasing."""
+
+    def __init__(self, file: WeightFile, offset: int, like: ir.TensorProtocol) -> None:
+        super().__init__(self._unpacked, like.dtype, ir.Shape(like.shape.numpy()), **_labels(like))
+        self.file = file
+        self.offset = offset
+
+    def _unpacked(self) -> ir.TensorProtocol:
+        shape = self.shape.numpy()
+        if self.dtype.bitwidth < 8:
+            packed = onnx.TensorProto(data_type=self.dtype, dims=shape, raw_data=self.tobytes())
+            return ir.serde.TensorProtoTensor(packed)
+        raw = self.file.read(self.offset, self.nbytes)
+        return ir.Tensor(raw.view(self.dtype.numpy()).reshape(shape), self.dtype)
+
+    def tobytes(self) -> bytes:
+        return self.file.read(self.offset, self.nbytes).tobytes()
+
+    def tofile(self, file: IO[bytes]) -> None:
+        for done in range(0, self.nbytes, _COPY_CHUNK):
+            file.write(
+                self.file.read(self.offset + done, min(_COPY_CHUNK, self.nbytes - done)).data
+            )
+
+
+def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same data under a name of its own: onnx-ir renames a tensor with its value."""
+    if isinstance(tensor, StoredTensor):
+        return StoredTensor(tensor.file, tensor.offset, tensor)
+    return ir.LazyTensor(
+        lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), **_labels(tensor)
+    )
+
+
+def placeholder(tensor: ir.TensorProtocol, location: str) -> ir.TensorProtocol:
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor(location, None, None, tensor.dtype, shape=shape, **_labels(tensor))
+
+
+def _labels(tensor: ir.TensorProtocol) -> dict[str, Any]:
+    return {
+        "name": tensor.name,
+        "doc_string": tensor.doc_string,
+        "metadata_props": dict(tensor.metadata_props),
+    }
+
+
+def swap_tensors(
+    model: ir.Model, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> Callable[[], None]:
+    """Pass every initializer and tensor attribute through `swap`. Returns what undoes that."""
+    initializers: list[tuple[ir.Value, ir.TensorProtocol]] = []
+    attributes: list[tuple[ir.Node, ir.Attr]] = []
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if (tensor := value.const_value) is not None:
+                initializers.append((value, tensor))
+                value.const_value = swap(tensor)
+        for node in graph:
+            for old in tuple(node.attributes.data.values()):
+                if old.type is ir.AttributeType.TENSOR and old.value is not None:
+                    new: Any = swap(old.value)
+                elif old.type is ir.AttributeType.TENSORS and old.value is not None:
+                    new = [swap(tensor) for tensor in old.value]
+                else:
+                    continue
+                if new is not old.value:
+                    attributes.append((node, old))
+                    node.attributes.add(ir.Attr(old.name, old.type, new, doc_string=old.doc_string))
+
+    def undo() -> None:
+        for value, tensor in initializers:
+            value.const_value = tensor
+        for node, attribute in attributes:
+            node.attributes.add(attribute)
+
+    return undo

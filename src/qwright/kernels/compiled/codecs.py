@@ -1,0 +1,119 @@
+"""Vector code that turns any format into float32 and back."""
+
+import math
+import platform
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core.registry import cpu_target
+
+from qwright.kernels.compiled.lanes import F16, F32, I32, Lanes, Place
+from qwright.kernels.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, FORMATS, Float, Integer
+
+EXPONENT = 0x7F800000
+QUIET_NAN = 0x7FC00000
+MANTISSA_BITS = 23
+
+
+def load(place: Place, array: Any, name: str) -> Lanes:
+    return _decode(place.load(array, 8 * np.dtype(name).itemsize), name)
+
+
+def store(place: Place, array: Any, name: str, values: Lanes, saturate: bool = False) -> None:
+    """Round to nearest even. Values for an integer format must be whole already."""
+    place.store(array, _encode(values, name, saturate))
+
+
+def rounded(values: Lanes, source: str, name: str) -> Lanes:
+    """Values that were read from the format `source`, at the precision of the format `name`."""
+    if name in (source, FLOAT32.name):
+        return values
+    return _decode(_encode(values, name, saturate=False), name)
+
+
+def _decode(codes: Lanes, name: str) -> Lanes:
+    dtype = np.dtype(name)
+    if dtype == FLOAT32:
+        return codes.as_float()
+    if dtype == FLOAT16 and _has_float16_instructions():
+        return codes.cast("bitcast", F16).cast("fpext", F32)
+    wide = codes.cast("zext", I32)
+    if dtype == BFLOAT16:
+        return (wide << 16).as_float()
+    if dtype == E8M0:  # a bare exponent, whose smallest value is subnormal in float32
+        powers = (wide << MANTISSA_BITS).at_least(_bits(2.0**-127))
+        return powers.unless(wide > 254, QUIET_NAN).as_float()
+    form = FORMATS[dtype]
+    if isinstance(form, Float):
+        return _decode_float(wide, form)
+    if form.lowest < 0:
+        wide = (wide << (32 - form.bits)) >> (32 - form.bits)
+    elif form.bits < 8:
+        wide &= form.highest
+    return wide.cast("sitofp", F32)
+
+
+def _encode(values: Lanes, name: str, saturate: bool) -> Lanes:
+    dtype = np.dtype(name)
+    if dtype == FLOAT32:
+        return values.bits()
+    element = ir.IntType(8 * dtype.itemsize)
+    if dtype == FLOAT16 and _has_float16_instructions():
+        return values.cast("fptrunc", F16).cast("bitcast", element)
+    form = FORMATS[dtype]
+    if dtype == BFLOAT16:
+        bits = values.bits()
+        codes = (bits + 0x7FFF + ((bits >> 16) & 1)).unless(values.is_nan(), bits | QUIET_NAN) >> 16
+    elif isinstance(form, Integer):
+        codes = values.at_least(form.lowest).at_most(form.highest).cast("fptosi", I32)
+        codes &= (1 << form.bits) - 1
+    else:
+        codes = _encode_float(values, form, saturate)
+    return codes.cast("trunc", element)
+
+
+def _decode_float(codes: Lanes, form: Float) -> Lanes:
+    sign_bit = 1 << (form.bits - 1)
+    magnitude = codes & (sign_bit - 1)
+    shift = MANTISSA_BITS - form.mantissa_bits
+    normal = (magnitude << shift) + (_bits(form.smallest_normal) - (1 << MANTISSA_BITS))
+    subnormal = magnitude.cast("sitofp", F32) * (form.smallest_normal / 2**form.mantissa_bits)
+    bits = normal.unless(magnitude < (1 << form.mantissa_bits), subnormal.bits())
+    if not form.has_negative_zero:
+        bits = bits.unless(codes.compare("==", sign_bit), QUIET_NAN)
+    elif form.has_infinity:
+        bits = bits.unless(bits > _bits(form.highest), bits | EXPONENT)
+    elif form.nan_code is not None:
+        bits = bits.unless(bits > _bits(form.highest), QUIET_NAN)
+    return (bits | ((codes & sign_bit) << (32 - form.bits))).as_float()
+
+
+def _encode_float(values: Lanes, form: Float, saturate: bool) -> Lanes:
+    # One step past the highest value lies the code for infinity or, without one, for NaN.
+    ceiling = form.highest
+    if form.nan_code is None:
+        values = values.at_most(ceiling)
+    elif not saturate:
+        ceiling += 2.0 ** (math.floor(math.log2(ceiling)) - form.mantissa_bits)
+    magnitude = values.call("fabs").at_most(ceiling)
+    # Adding a power of two whose last bit is worth one step makes the hardware round to steps.
+    shift = MANTISSA_BITS - form.mantissa_bits
+    binade = (magnitude.bits() & EXPONENT).at_least(_bits(form.smallest_normal))
+    anchor = binade + (shift << MANTISSA_BITS)
+    steps = (magnitude + anchor.as_float()).bits() - anchor
+    codes = steps + ((binade - _bits(form.smallest_normal)) >> shift)
+    if form.nan_code is not None:
+        codes = codes.unless(values.is_nan(), form.nan_code)
+    signed = codes | ((values.bits() >> (32 - form.bits)) & (1 << (form.bits - 1)))
+    return signed if form.has_negative_zero else codes.unless(codes > 0, signed)
+
+
+def _bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
+
+
+def _has_float16_instructions() -> bool:
+    """Without them LLVM calls a helper library, which numba does not link."""
+    _triple, _cpu, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+f16c" in features or platform.machine().lower() in ("arm64", "aarch64")

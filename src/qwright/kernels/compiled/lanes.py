@@ -1,0 +1,130 @@
+"""LLVM vectors with Python's operators, so that a kernel reads like its formula."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+F32, F16, I32 = ir.FloatType(), ir.HalfType(), ir.IntType(32)
+
+Operand: TypeAlias = "Lanes | float"
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of floats, signed integers or booleans. Each operation emits one instruction."""
+
+    builder: Any
+    value: Any
+
+    @property
+    def width(self) -> int:
+        return int(self.value.type.count)
+
+    @property
+    def is_float(self) -> bool:
+        return not isinstance(self.value.type.element, ir.IntType)
+
+    def like(self, other: Operand) -> "Lanes":
+        """`other`, where a number becomes a vector of this type."""
+        if isinstance(other, Lanes):
+            return other
+        element = self.value.type.element(float(other) if self.is_float else int(other))
+        return Lanes(self.builder, self.value.type([element] * self.width))
+
+    def _emit(self, on_integers: str, on_floats: str, other: Operand) -> "Lanes":
+        instruction = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return Lanes(self.builder, instruction(self.value, self.like(other).value))
+
+    def __add__(self, other: Operand) -> "Lanes":
+        return self._emit("add", "fadd", other)
+
+    def __sub__(self, other: Operand) -> "Lanes":
+        return self._emit("sub", "fsub", other)
+
+    def __mul__(self, other: Operand) -> "Lanes":
+        return self._emit("mul", "fmul", other)
+
+    def __truediv__(self, other: Operand) -> "Lanes":
+        return self._emit("sdiv", "fdiv", other)
+
+    def __and__(self, other: Operand) -> "Lanes":
+        return self._emit("and_", "", other)
+
+    def __or__(self, other: Operand) -> "Lanes":
+        return self._emit("or_", "", other)
+
+    def __lshift__(self, other: Operand) -> "Lanes":
+        return self._emit("shl", "", other)
+
+    def __rshift__(self, other: Operand) -> "Lanes":
+        return self._emit("ashr", "", other)
+
+    def compare(self, relation: str, other: Operand) -> "Lanes":
+        """False in a lane that holds NaN."""
+        instruction = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Lanes(self.builder, instruction(relation, self.value, self.like(other).value))
+
+    def __lt__(self, other: Operand) -> "Lanes":
+        return self.compare("<", other)
+
+    def __gt__(self, other: Operand) -> "Lanes":
+        return self.compare(">", other)
+
+    def is_nan(self) -> "Lanes":
+        return Lanes(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
+
+    def unless(self, condition: "Lanes", other: Operand) -> "Lanes":
+        chosen = self.builder.select(condition.value, self.like(other).value, self.value)
+        return Lanes(self.builder, chosen)
+
+    def at_least(self, bound: Operand) -> "Lanes":
+        """The larger one, and `bound` in place of NaN."""
+        return self.like(bound).unless(self > bound, self)
+
+    def at_most(self, bound: Operand) -> "Lanes":
+        """The smaller one, and `bound` in place of NaN."""
+        return self.like(bound).unless(self < bound, self)
+
+    def cast(self, instruction: str, element: Any) -> "Lanes":
+        target = ir.VectorType(element, self.width)
+        return Lanes(self.builder, getattr(self.builder, instruction)(self.value, target))
+
+    def bits(self) -> "Lanes":
+        return self.cast("bitcast", I32)
+
+    def as_float(self) -> "Lanes":
+        return self.cast("bitcast", F32)
+
+    def pick(self, lanes: list[int]) -> "Lanes":
+        indices = ir.VectorType(I32, len(lanes))([I32(lane) for lane in lanes])
+        return Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, indices))
+
+    def call(self, name: str) -> "Lanes":
+        """An LLVM intrinsic on floats, such as `rint` or `fabs`."""
+        signature = ir.FunctionType(self.value.type, [self.value.type])
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, f"llvm.{name}.v{self.width}f32"
+        )
+        return Lanes(self.builder, self.builder.call(function, [self.value]))
+
+
+@dataclass(frozen=True)
+class Place:
+    """`width` consecutive elements of any array, from `index` on."""
+
+    builder: Any
+    index: Any
+    width: int
+
+    def _address(self, array: Any, element: Any) -> Any:
+        first = self.builder.gep(self.builder.bitcast(array, element.as_pointer()), [self.index])
+        return self.builder.bitcast(first, ir.VectorType(element, self.width).as_pointer())
+
+    def load(self, array: Any, bits: int) -> Lanes:
+        address = self._address(array, ir.IntType(bits))
+        return Lanes(self.builder, self.builder.load(address, align=1))
+
+    def store(self, array: Any, lanes: Lanes) -> None:
+        self.builder.store(lanes.value, self._address(array, lanes.value.type.element), align=1)

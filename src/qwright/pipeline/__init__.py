@@ -1,0 +1,8 @@
+"""The public verbs."""
+
+from qwright.pipeline.comparing import compare
+from qwright.pipeline.optimizing import optimize
+from qwright.pipeline.quantizing import quantize
+from qwright.pipeline.result import Result
+
+__all__ = ["Result", "compare", "optimize", "quantize"]

@@ -1,0 +1,83 @@
+"""`compare`: size, error and latency of two models, side by side."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.load import ModelLike
+from qwright.graph.randomness import random_values
+from qwright.graph.walk import required_inputs
+from qwright.pipeline.job import Job, start
+from qwright.report import InputError, Report, Status, listed, progress
+from qwright.runtime.data import DataLike, describe
+from qwright.runtime.session import Feed, RunError, Session
+from qwright.verification.latency import median_milliseconds
+
+
+def compare(a: ModelLike, b: ModelLike, *, data: DataLike | None = None) -> Report:
+    """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on."""
+    with start(a, None, data) as first, start(b, None, None) as second:
+        _require_common_interface(first.model, second.model)
+        reference = first.reference(optimized=True)
+        _leave_out_what_differs(first, second)
+        report = Report(
+            "compare",
+            None,
+            first.summary(),
+            second.summary(),
+            reference.record_of([], Status.MEASURED),
+            notes=first.data.notes if first.data else [],
+        )
+        if not reference.feeds:
+            return report
+        progress("Running the second model")
+        try:
+            other = Session(second.original, optimized=True, threads=1)
+            meters = reference.measure(lambda feed: other.run(_retyped(feed, second.model)))
+        except RunError as error:
+            report.verification.unchecked.append(f"The second model does not run here: {error}.")
+            return report
+        report.verification = reference.record_of(meters, Status.MEASURED)
+        progress("Timing both models")
+        feed = reference.feeds[0]
+        runs = [
+            functools.partial(Session(first.original, optimized=True, threads=1).run, feed),
+            functools.partial(other.run, _retyped(feed, second.model)),
+        ]
+        report.before.latency_ms, report.after.latency_ms = median_milliseconds(runs, seconds=3)
+        return report
+
+
+def _require_common_interface(a: ir.Model, b: ir.Model) -> None:
+    wanted, offered = ({value.name for value in required_inputs(model)} for model in (b, a))
+    shared = {value.name for value in a.graph.outputs} & {value.name for value in b.graph.outputs}
+    if wanted - offered or not shared:
+        kind = "inputs" if wanted - offered else "outputs"
+        first, second = (listed(map(describe, getattr(model.graph, kind))) for model in (a, b))
+        raise InputError(
+            f"The models' {kind} differ: the first has {first}, and the second {second}."
+            " Compare two versions of one model."
+        )
+
+
+def _leave_out_what_differs(first: Job, second: Job) -> None:
+    reference, chance = first.reference(optimized=True), random_values(second.model)
+    others = {value.name: value for value in second.model.graph.outputs}
+    for name in list(reference.names):
+        if name not in others or others[name] in chance:
+            reference.names.remove(name)
+            fault = "random in" if name in others else "missing from"
+            reference.unchecked.append(f"'{name}' is {fault} the second model.")
+
+
+def _retyped(feed: Feed, model: ir.Model) -> Feed:
+    """The feed in the types that this model takes, such as float16 in place of float32."""
+    inputs = {value.name: value.type for value in model.graph.inputs}
+    return {
+        name: np.asarray(given, wanted.dtype.numpy())
+        if isinstance(wanted, ir.TensorType)
+        else given
+        for name, given in feed.items()
+        if (wanted := inputs.get(name)) is not None
+    }

@@ -1,0 +1,150 @@
+"""The steps that all verbs share: open, keep the evidence, and deliver only what passed."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qwright.graph.load import ModelLike, Source, open_model
+from qwright.graph.save import Draft, check_destination, scratch_folder
+from qwright.graph.skeleton import Skeleton
+from qwright.graph.walk import proto_graphs
+from qwright.pipeline.result import Result
+from qwright.report import (
+    Fidelity,
+    ModelSummary,
+    Report,
+    Status,
+    Verification,
+    VerificationError,
+    progress,
+)
+from qwright.runtime.data import Data, DataLike, read_data
+from qwright.runtime.session import RunError, Session
+from qwright.verification.latency import median_milliseconds
+from qwright.verification.reference import Reference
+from qwright.verification.verify import Verdict, Verifier
+
+OutputLike = str | os.PathLike[str] | None
+
+TIMED_UP_TO = 1 << 30  # bytes. Timing holds both models in memory, which verifying never does.
+_SLOWER = 1.1  # past the noise of a short measurement
+
+
+@dataclass
+class Job:
+    source: Source
+    model: ir.Model  # the copy that a verb edits
+    destination: Path | None
+    scratch: Path
+    data: Data | None
+    _references: dict[bool, Reference] = field(default_factory=dict)
+
+    def draft(self, skeleton: Skeleton) -> Draft:
+        name = self.destination.name if self.destination else "model.onnx"
+        path = Path(tempfile.mkdtemp(dir=self.scratch), name)
+        return Draft(skeleton, path, external=bool(self.source.sidecars))
+
+    @functools.cached_property
+    def original(self) -> Path:
+        """A file that ONNX Runtime can load the original from."""
+        return self.source.file or self.draft(self.source.skeleton).written()
+
+    def reference(self, *, optimized: bool) -> Reference:
+        """Ask before the work starts: inputs that do not fit are found here."""
+        if optimized not in self._references:
+            self._references[optimized] = Reference(
+                self.original, self.source.load(), self.data, self.scratch, optimized=optimized
+            )
+        return self._references[optimized]
+
+    def verify(self, draft: Draft, promise: Fidelity, min_sqnr: float | None = None) -> Verdict:
+        reference = self.reference(optimized=promise is Fidelity.LOSSY)
+        return Verifier(self.source.skeleton, reference, self.scratch, min_sqnr).verify(
+            draft, promise
+        )
+
+    def summary(self) -> ModelSummary:
+        source = self.source
+        if source.file is None:
+            size = self.draft(source.skeleton).size
+        else:
+            size = sum(path.stat().st_size for path in (source.file, *source.sidecars))
+        return summarize(source.skeleton, source.name, size)
+
+    def report(self, command: str, target: str, draft: Draft, verdict: Verdict | None) -> Report:
+        skipped = Verification(Status.UNCHECKED, unchecked=["Verification was turned off."])
+        verdict = verdict or Verdict(skipped)
+        report = Report(
+            command,
+            target,
+            self.summary(),
+            summarize(draft.skeleton, None, draft.size),
+            verdict.record,
+            warnings=verdict.warnings,
+            notes=(self.data.notes if self.data else []) + verdict.notes,
+        )
+        if self._references and verdict.record.status is not Status.FAILED:
+            self._time(report, draft)
+        return report
+
+    def _time(self, report: Report, draft: Draft) -> None:
+        feeds = next(iter(self._references.values())).feeds
+        if not feeds or report.before.bytes > TIMED_UP_TO:
+            return
+        progress("Timing both models")
+        try:
+            sessions = [
+                Session(f, optimized=True, threads=1) for f in (self.original, draft.written())
+            ]
+            runs = [functools.partial(session.run, feeds[0]) for session in sessions]
+            before, after = median_milliseconds(runs, seconds=1)
+        except RunError:  # the verdict already says that the runtime's optimizer fails
+            return
+        report.before.latency_ms, report.after.latency_ms = before, after
+        if after > _SLOWER * before and after - before > 0.05:
+            report.warnings.append(f"The result takes {after / before:.2f} times as long here.")
+
+    def deliver(self, draft: Draft, report: Report, way_out: str) -> Result:
+        if (failure := report.verification.failure) is not None:
+            raise VerificationError(f"Nothing was written: {failure}. {way_out}", report)
+        if self.destination is None:
+            return Result(self.model, report, self.source)
+        progress(f"Writing {self.destination}")
+        draft.commit(self.destination)
+        report.after.path = str(self.destination)
+        return Result(None, report, self.destination)
+
+
+@contextlib.contextmanager
+def start(model: ModelLike, output: OutputLike, data: DataLike | None) -> Iterator[Job]:
+    destination = None if output is None else Path(output).expanduser()
+    with scratch_folder(destination) as scratch:
+        progress("Loading the model")
+        source = open_model(model)
+        if destination is not None:
+            check_destination(destination, source)
+        loaded = source.load()
+        yield Job(
+            source, loaded, destination, scratch, None if data is None else read_data(data, loaded)
+        )
+
+
+def summarize(skeleton: Skeleton, path: str | None, size: int) -> ModelSummary:
+    """Nodes in subgraphs and functions count. Constant nodes are data, and do not."""
+    proto = skeleton.proto
+    bodies = [graph.node for graph, _ in proto_graphs(proto)] + [f.node for f in proto.functions]
+    counts = Counter(f"{n.domain}.{n.op_type}".lstrip(".") for body in bodies for n in body)
+    del counts["Constant"]
+    return ModelSummary(path, size, counts.total(), dict(counts.most_common()))
+
+
+def names(given: str | Iterable[str]) -> list[str]:
+    """An option that the command line repeats may be one string in Python."""
+    return [given] if isinstance(given, str) else list(given)

@@ -1,0 +1,72 @@
+"""The nodes that multiply by a weight or look one up."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qwright.graph.constants import constant_tensor, is_overridable
+from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
+from qwright.graph.walk import all_nodes
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+_WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
+_WEIGHT_INPUT |= dict.fromkeys(("LSTM", "GRU", "RNN"), 1)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`stored` is the weight as the file holds it, behind any Identity and Transpose."""
+
+    node: ir.Node
+    stored: ir.Value
+    transposed: bool  # the node reads a matrix with its two axes swapped
+
+    @property
+    def weight(self) -> ir.TensorProtocol | None:
+        return constant_tensor(self.stored)
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis of the stored matrix along which each index has a scale of its own."""
+        axis = attribute(self.node, "axis", 0) % 2 if self.node.op_type == "Gather" else 1
+        return axis ^ self.transposed
+
+    @property
+    def is_quantized(self) -> bool:
+        return producer(self.stored, DQ) is not None
+
+
+def find_layers(model: ir.Model) -> Iterator[Layer]:
+    for node in all_nodes(model):
+        index = _WEIGHT_INPUT.get(operator(node))
+        if index is None:
+            continue
+        layer = _layer(node, index)
+        if node.op_type in ("MatMul", "Gemm") and not _has_weight(layer):
+            layer = _layer(node, 0)
+        if _has_weight(layer):
+            yield layer
+
+
+def is_on_the_left(layer: Layer) -> bool:
+    return layer.node.op_type in ("MatMul", "Gemm") and layer != _layer(layer.node, 1)
+
+
+def _layer(node: ir.Node, index: int) -> Layer:
+    value, transposed = required(node, index), bool(index == 1 and attribute(node, "transB", 0))
+    while (step := producer(value, "Identity", "Transpose")) is not None:
+        if step.op_type == "Transpose":
+            order = list(attribute(step, "perm", (1, 0)))
+            if sorted(order) != [0, 1]:
+                break
+            transposed ^= order == [1, 0]
+        value = required(step)
+    return Layer(node, value, transposed)
+
+
+def _has_weight(layer: Layer) -> bool:
+    if (dq := producer(layer.stored, DQ)) is not None:
+        return constant_tensor(operand(dq, 0)) is not None
+    weight = layer.stored.const_value if is_overridable(layer.stored) else layer.weight
+    return weight is not None and weight.dtype.is_floating_point() and len(weight.shape) >= 2

@@ -1,0 +1,116 @@
+"""Choose a scheme for each layer, or the reason to leave it in float, before any edit."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import attribute, operator, required
+from qwright.graph.walk import label
+from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
+from qwright.kernels.formats import Array
+from qwright.quantization.smoothing import smoothing_factors
+from qwright.report import Change, Decline, Fidelity
+from qwright.targets import Scheme, Target
+
+NEEDS_DATA = "a convolution only runs faster with ranges measured on samples (--data)"
+_NARROWEST_TABLE = 8  # each row also stores a scale, which a narrower one does not repay
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    layer: Layer
+    scheme: Scheme
+    refusal: str | None  # why the layer stays as it is, if it does
+    smoothing: Array | None = None  # a factor for each channel of the layer's input
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: list[Choice]
+
+    def converted(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.refusal is None]
+
+    def changes(self) -> list[Change]:
+        counts = Counter(choice.scheme for choice in self.converted())
+        return [Change(str(scheme), Fidelity.LOSSY, n) for scheme, n in counts.most_common()]
+
+    def declines(self) -> list[Decline]:
+        """The reason that keeps the most bytes in float comes first."""
+        groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
+        for choice in self.choices:
+            if choice.refusal is not None:
+                groups[str(choice.scheme), choice.refusal].append(choice.layer)
+        ordered = sorted(groups.items(), key=lambda group: -_bytes(group[1]))
+        return [Decline(*key, [label(layer.node) for layer in layers]) for key, layers in ordered]
+
+    def share_needing_data(self) -> float:
+        """Of the weights' bytes."""
+        waiting = [choice.layer for choice in self.choices if choice.refusal == NEEDS_DATA]
+        return _bytes(waiting) / max(1, _bytes([choice.layer for choice in self.choices]))
+
+
+def make_plan(model: ir.Model, target: Target, keep: Sequence[re.Pattern[str]]) -> Plan:
+    layers = list(find_layers(model))
+    readers = Counter(layer.stored for layer in layers)
+    choices = []
+    for layer in layers:
+        scheme = Scheme.INT8_TABLE if layer.node.op_type == "Gather" else Scheme.DYNAMIC_INT8
+        kept = any(matches(pattern, layer) for pattern in keep)
+        refusal = "--keep matches it" if kept else _refusal(layer, scheme, target)
+        # Smoothing changes the weight, so a shared one could no longer be stored once.
+        smooth = not refusal and scheme is Scheme.DYNAMIC_INT8 and readers[layer.stored] == 1
+        choices.append(Choice(layer, scheme, refusal, _smoothing(layer) if smooth else None))
+    return Plan(choices)
+
+
+def _smoothing(layer: Layer) -> Array | None:
+    if layer.weight is None or attribute(layer.node, "transA", 0):
+        return None
+    channels = layer.weight.shape.numpy()[1 - layer.channel_axis]
+    return smoothing_factors(required(layer.node), channels)
+
+
+def matches(pattern: re.Pattern[str], layer: Layer) -> bool:
+    """Users know a layer by its node's name, its output's, its weight's or its operator."""
+    node = layer.node
+    names = (node.name, node.outputs[0].name, layer.stored.name)
+    return bool(pattern.fullmatch(node.op_type)) or any(n and pattern.search(n) for n in names)
+
+
+def _refusal(layer: Layer, scheme: Scheme, target: Target) -> str | None:
+    name, weight = operator(layer.node), layer.weight
+    if layer.is_quantized:
+        return "its weight is already quantized"
+    if weight is None:
+        return (
+            "its weight is also an input, which a caller may override"
+            " (`qwright optimize --allow freeze-default-input` makes it constant)"
+        )
+    if name in CONVOLUTIONS:
+        return NEEDS_DATA
+    if not target.runs_faster(name, scheme):
+        return f"the {target.name} target has no faster int8 form of {name}"
+    if weight.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        return f"its weight is {weight.dtype.numpy().name}"
+    if len(weight.shape) != 2 or weight.size == 0:
+        return "its weight is not one matrix"
+    if is_on_the_left(layer):
+        return "integer kernels take the weight as the second operand only"
+    if (
+        scheme is Scheme.INT8_TABLE
+        and weight.shape.numpy()[1 - layer.channel_axis] < _NARROWEST_TABLE
+    ):
+        return "its rows are too short to pay for their scales"
+    if not np.isfinite(weight.numpy()).all():
+        return "its weight holds NaN or infinity"
+    return None
+
+
+def _bytes(layers: Sequence[Layer]) -> int:
+    weights = {layer.stored: layer.weight for layer in layers}
+    return sum(weight.nbytes for weight in weights.values() if weight is not None)

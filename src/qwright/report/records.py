@@ -1,0 +1,109 @@
+"""`Report` and its parts. The terminal and JSON are two views of these records."""
+
+import dataclasses
+import enum
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+class Fidelity(enum.StrEnum):
+    """What a change promises about the model's outputs, from the strongest promise down."""
+
+    EXACT = "exact"
+    ROUNDING = "rounding"
+    LOSSY = "lossy"
+
+
+class Status(enum.StrEnum):
+    """How far verification got."""
+
+    VERIFIED = "verified"  # every output kept the promise of an exact or rounding change
+    MEASURED = "measured"  # the error of every output was measured
+    PARTIAL = "partial"  # some outputs could not be judged
+    UNCHECKED = "unchecked"  # no output was judged
+    FAILED = "failed"
+
+
+@dataclass
+class ModelSummary:
+    path: str | None
+    bytes: int
+    nodes: int
+    operators: dict[str, int]
+    latency_ms: float | None = None
+
+
+@dataclass
+class Change:
+    """How often one rule fired."""
+
+    rule: str
+    fidelity: Fidelity
+    count: int
+
+
+@dataclass
+class Decline:
+    """The nodes that one rule left alone for one reason."""
+
+    rule: str
+    reason: str
+    nodes: list[str]
+
+
+@dataclass
+class OutputError:
+    """How far one output is from the original's, over all samples."""
+
+    name: str
+    identical: bool
+    sqnr_db: float
+    cosine: float
+    max_abs_error: float
+    new_non_finite: int = 0
+    mismatch: str | None = None  # a difference that is not a matter of degree, such as the shape
+
+
+@dataclass
+class Verification:
+    status: Status
+    promise: Fidelity | None = None
+    inputs: str | None = None  # "data" or "generated"
+    samples: int = 0
+    outputs: list[OutputError] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # what was not judged, and why
+    failure: str | None = None
+    broken_by: str | None = None  # the first rule that broke its promise
+
+
+@dataclass
+class Report:
+    """What one command did, declined and measured."""
+
+    command: str
+    target: str | None
+    before: ModelSummary
+    after: ModelSummary
+    verification: Verification
+    changes: list[Change] = field(default_factory=list)
+    declined: list[Decline] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON's types, with `None` in place of a number that is not finite."""
+        fields = dataclasses.asdict(self, dict_factory=lambda f: {k: _plain(v) for k, v in f})
+        return {"version": FORMAT_VERSION, **fields}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value.value if isinstance(value, enum.Enum) else value

@@ -1,0 +1,35 @@
+"""Small pieces that messages share."""
+
+import difflib
+import logging
+from collections.abc import Collection, Iterable
+
+from qwright.report.errors import InputError
+
+progress = logging.getLogger("qwright.progress").info
+"""Say which step of long work has begun. The command line shows it beside a spinner."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], limit: int = 8) -> str:
+    names = list(items)
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def brief(error: BaseException, limit: int = 300) -> str:
+    """A dependency's message as part of one line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def unknown_name(kind: str, name: str, known: Collection[str], way_out: str = "") -> InputError:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    suggestion = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    way_out = way_out or f"Choose from: {listed(known, limit=20)}."
+    return InputError(f"There is no {kind} named '{name}'.{suggestion} {way_out}")

@@ -1,0 +1,1 @@
+"""Rules that rewrite a graph, and the driver that applies them."""

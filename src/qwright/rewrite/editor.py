@@ -1,0 +1,197 @@
+"""The only way in which rules change a graph. It keeps the graph valid and notes what changed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.constants import is_overridable
+from qwright.graph.names import Names
+from qwright.graph.operators import is_read, is_understood, reader_count, required
+from qwright.graph.qdq import quant_params
+from qwright.graph.walk import graphs_under, nodes_under, subgraphs
+from qwright.graph.weights import BIG
+from qwright.kernels.formats import Array
+from qwright.kernels.params import QuantParams
+from qwright.shapes import Shapes
+from qwright.targets import Target
+
+_FEW_READERS = 8
+
+
+class Editor:
+    """A name keeps its meaning: a tensor whose values change beyond rounding gets a new one.
+
+    What an edit leaves unread is erased with it.
+    """
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self.edits = 0
+        self.touched: list[ir.Node] = []
+        self._names = Names(model)
+        self._erased: set[ir.Node] = set()
+        self._small_constants: dict[tuple[Any, ...], ir.Value] = {}
+        self._in_functions = {
+            graph for function in model.functions.values() for graph in graphs_under(function.graph)
+        }
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        self.flush()
+        return Shapes(self.model)
+
+    def params(self, node: ir.Node) -> QuantParams | None:
+        """The parameters of a Q or DQ, if they are constant."""
+        data = required(node)
+        return quant_params(node, self.shapes.dtype(data), self.shapes.rank(data))
+
+    def is_erased(self, node: ir.Node) -> bool:
+        return node.graph is None or node in self._erased
+
+    def add(
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        *,
+        domain: str = "",
+        outputs: int = 1,
+        **attributes: Any,
+    ) -> ir.Node:
+        """A new node, named after the one that it is put before."""
+        stem = f"{before.outputs[0].name}_{op_type}"
+        results = [ir.Value(name=self._names.fresh(stem)) for _ in range(outputs)]
+        name = self._names.fresh_for_node(f"{before.name}_{op_type}") if before.name else ""
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
+        before.prepend(node)
+        self._changed(node)
+        return node
+
+    def op(
+        self, before: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> ir.Value:
+        return self.add(before, op_type, inputs, **attributes).outputs[0]
+
+    def constant(self, reader: ir.Node, array: Array | np.generic, stem: str) -> ir.Value:
+        """A constant that `reader` can read. Equal small ones are stored once."""
+        graph, array = reader.graph, np.asarray(array)
+        assert graph is not None
+        key = (graph, array.dtype, array.shape, array.tobytes()) if array.nbytes < BIG else None
+        known = self._small_constants.get(key) if key else None
+        if known is not None and is_read(known) and not known.is_graph_output():
+            return known
+        tensor = ir.Tensor(array)
+        value = ir.val(self._names.fresh(stem), tensor.dtype, tensor.shape)
+        if graph in self._in_functions or self.model.ir_version <= 3:  # no place for an initializer
+            graph[0].prepend(ir.node("Constant", [], {"value": tensor}, outputs=[value], name=""))
+        else:
+            value.const_value = tensor
+            graph.register_initializer(value)
+        if key:
+            self._small_constants[key] = value
+        return value
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        old = node.inputs[index]
+        node.replace_input_with(index, value)
+        self._changed(node)
+        self.release(old)
+
+    def set_attribute(self, node: ir.Node, name: str, value: Any) -> None:
+        node.attributes.add(ir.convenience.convert_attribute(name, value))
+        self._changed(node)
+
+    def retype(self, value: ir.Value, dtype: ir.DataType) -> None:
+        """Note that a node now gives `value` in another type."""
+        value.name = self._names.fresh(f"{value.name}_{dtype.numpy().name}")
+        value.type = ir.TensorType(dtype)
+        self.shapes.forget(value)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Make all that reads `old` read `new`, which must be defined before it."""
+        node = old.producer()
+        assert node is not None and node.graph is not None
+        is_fresh = not is_read(new) and new.producer() is not None
+        if old.is_graph_output() and not self.can_be_output(new, node.graph):
+            new, is_fresh = self.op(node, "Identity", new), True
+        for reader, index in old.uses():
+            reader.replace_input_with(index, new)
+            self._changed(reader)
+        if old.is_graph_output() or is_fresh:
+            new.name, old.name = old.name, self._names.fresh(str(old.name))
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+        if old.is_graph_output():
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self.edits += 1
+        self.release(old)
+        self.release(new)
+
+    def can_be_output(self, value: ir.Value, graph: ir.Graph) -> bool:
+        """Whether `value` is free to take over the name of one of the graph's outputs."""
+        node = value.producer()
+        return node is not None and node.graph is graph and not value.is_graph_output()
+
+    def erase(self, node: ir.Node) -> None:
+        """Remove a node whose outputs nothing reads."""
+        self.release(*self._detach(node))
+
+    def release(self, *values: ir.Value | None) -> None:
+        """Erase what only served these values, which have each lost a reader."""
+        pending = [value for value in values if value is not None]
+        while pending:
+            value = pending.pop()
+            node = value.producer()
+            if node is not None and not self.is_erased(node):
+                if not any(map(is_read, node.outputs)) and is_understood(node):
+                    pending += self._detach(node)
+                elif reader_count(value) <= _FEW_READERS:  # a rule may now find it unshared
+                    self.touched += [node, *value.consumers()]
+            elif value.is_initializer() and not is_read(value) and not is_overridable(value):
+                self._drop_initializer(value)
+
+    def freeze(self, value: ir.Value) -> None:
+        """Turn an input that has a default into a constant."""
+        self.model.graph.inputs.remove(value)
+        assert value.const_value is not None
+        value.shape = ir.Shape(value.const_value.shape.numpy())
+        self.shapes.forget(value)
+        self._changed(*value.consumers())
+
+    def flush(self) -> None:
+        """Take erased nodes out of their graphs. One call each, since a call scans the outputs."""
+        by_graph: dict[ir.Graph, list[ir.Node]] = defaultdict(list)
+        for node in self._erased:
+            assert node.graph is not None
+            by_graph[node.graph].append(node)
+        for graph, nodes in by_graph.items():
+            graph.remove(nodes)
+        self._erased.clear()
+
+    def _changed(self, *nodes: ir.Node) -> None:
+        self.edits += 1
+        self.touched += nodes
+
+    def _detach(self, node: ir.Node) -> list[ir.Value]:
+        read = []
+        for doomed in (node, *(inner for graph in subgraphs(node) for inner in nodes_under(graph))):
+            read += [value for value in doomed.inputs if value is not None]
+            doomed.resize_inputs(0)
+            self._erased.add(doomed)
+        self.edits += 1
+        return read
+
+    def _drop_initializer(self, value: ir.Value) -> None:
+        graph = value.graph
+        assert graph is not None
+        if value.is_graph_input():
+            graph.inputs.remove(value)
+        del graph.initializers[str(value.name)]
+        self.edits += 1

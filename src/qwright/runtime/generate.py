@@ -1,0 +1,140 @@
+"""Seeded inputs for a model that comes without data."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import MICROSOFT, MOVES_DATA, attribute, operand, operator
+from qwright.graph.walk import required_inputs
+from qwright.kernels.formats import FORMATS, Array, Integer
+from qwright.report import InputError
+from qwright.runtime.data import describe, fixed_size
+from qwright.runtime.session import Feed
+from qwright.runtime.sizes import Role, dims_of, guesses, is_mask, roles_of
+
+MAX_GENERATED_BYTES = 1 << 30  # for one sample
+
+_LOOKUPS = ("Gather", "GatherElements", f"{MICROSOFT}.GatherBlockQuantized")
+_EMBEDDING_LAYERS = (
+    f"{MICROSOFT}.EmbedLayerNormalization",
+    f"{MICROSOFT}.QEmbedLayerNormalization",
+)
+_PLAIN, _POSITIVE, _WIDE = (0, 1), 2, 3  # what each sample's floats are like
+
+
+class Generator:
+    """Each sample comes as candidates of different sizes. The first that the model runs is used."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._inputs = required_inputs(model)
+        self._roles = roles_of(self._inputs)
+        if (size := self._bytes(dict.fromkeys(self._roles, 1))) > MAX_GENERATED_BYTES:
+            largest = max(self._inputs, key=lambda v: math.prod(self._shape(v, {})))
+            raise InputError(
+                f"Generated inputs would take {size / 2**30:,.1f} GiB ({describe(largest)}), past"
+                f" the limit of {MAX_GENERATED_BYTES >> 30} GiB. Give --data, or --no-verify."
+            )
+
+    def samples(self, *, stress: bool) -> list[Iterator[Feed]]:
+        """With `stress`, one more sample has values wide enough to reach clamps and saturation."""
+        return [self._candidates(index) for index in (*_PLAIN, _POSITIVE, *[_WIDE] * stress)]
+
+    def _candidates(self, index: int) -> Iterator[Feed]:
+        tried = []
+        for sizes in guesses(self._roles, second=index % 2 == 1):
+            if sizes not in tried and self._bytes(sizes) <= MAX_GENERATED_BYTES:
+                tried.append(sizes)
+                rng = np.random.default_rng(index)
+                yield {str(v.name): self._value(v, sizes, index, rng) for v in self._inputs}
+
+    def _shape(self, value: ir.Value, sizes: dict[str, int]) -> tuple[int, ...]:
+        return tuple(dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in dims_of(value))
+
+    def _bytes(self, sizes: dict[str, int]) -> int:
+        return sum(
+            math.prod(self._shape(value, sizes)) * _element_type(value).numpy().itemsize
+            for value in self._inputs
+        )
+
+    def _size_of(self, role: Role, sizes: dict[str, int], default: int) -> int:
+        return next((sizes[s] for s, found in self._roles.items() if found is role), default)
+
+    def _value(
+        self, value: ir.Value, sizes: dict[str, int], index: int, rng: np.random.Generator
+    ) -> Any:
+        shape, dtype, name = (
+            self._shape(value, sizes),
+            _element_type(value),
+            str(value.name).lower(),
+        )
+        if dtype == ir.DataType.STRING:
+            array = rng.choice(["one", "two", "three words here"], shape)
+        elif is_mask(value) and shape:
+            array = np.ones(shape, bool)
+            if index % 2 and len(shape) > 1:  # padding at the end of every row but the first
+                array[1:, ..., shape[-1] - shape[-1] // 4 :] = False
+        elif dtype == ir.DataType.BOOL:
+            array = (
+                rng.integers(2, size=shape) if math.prod(shape) > 1 else np.full(shape, index % 2)
+            )
+        elif not dtype.is_integer():
+            array = _floats(shape, index, rng)
+        elif "position" in name and shape:
+            positions = self._size_of(Role.PAST, sizes, 0) + np.arange(shape[-1])
+            array = np.broadcast_to(positions % (_index_bound(value) or 2**31), shape)
+        elif (bound := _index_bound(value)) is not None:
+            array = rng.integers(min(bound, np.iinfo(dtype.numpy()).max), size=shape)
+        elif "len" in name and len(shape) <= 1:
+            array = np.full(shape, self._size_of(Role.LENGTH, sizes, 1))
+        elif dtype.bitwidth <= 16 and isinstance(codes := FORMATS[dtype.numpy()], Integer):
+            array = rng.integers(codes.lowest, codes.highest + 1, size=shape)
+        else:  # perhaps a count, a size or an index: small numbers suit them all
+            array = rng.integers(2, size=shape) + (math.prod(shape) == 1)
+        tensor = np.asarray(array).astype(dtype.numpy(), order="C", copy=False)
+        return [tensor, tensor.copy()] if isinstance(value.type, ir.SequenceType) else tensor
+
+
+def _element_type(value: ir.Value) -> ir.DataType:
+    declared: Any = value.type
+    while isinstance(declared, ir.SequenceType | ir.OptionalType):
+        declared = declared.elem_type
+    known = isinstance(declared, ir.TensorType) and declared.dtype != ir.DataType.UNDEFINED
+    return ir.DataType(declared.dtype) if known else ir.DataType.FLOAT
+
+
+def _floats(shape: tuple[int, ...], index: int, rng: np.random.Generator) -> Array:
+    if index == _POSITIVE or (math.prod(shape) == 1 and index != _WIDE):  # a rate, or a Log's input
+        return np.asarray(0.5 + rng.random(shape, np.float32))
+    return np.asarray(rng.standard_normal(shape, np.float32) * (8 if index == _WIDE else 1))
+
+
+def _index_bound(value: ir.Value) -> int | None:
+    """The length of the shortest table that `value` is used to index."""
+    bounds, pending = [], [value]
+    while pending:
+        for node, place in pending.pop().uses():
+            name = operator(node)
+            table, axis = None, 0
+            if name in _LOOKUPS and place == 1:
+                table = operand(node, 0)
+                axis = attribute(node, "axis", attribute(node, "gather_axis", 0))
+            elif name in _EMBEDDING_LAYERS and place in (0, 1):
+                table = operand(node, 2 + 2 * place)
+            elif place == 0 and (name in MOVES_DATA or name == "Cast"):
+                pending += node.outputs
+            if (shape := _table_shape(table)) is not None and -len(shape) <= axis < len(shape):
+                bounds.append(fixed_size(shape[axis]))
+    return min(filter(None, bounds), default=None)
+
+
+def _table_shape(table: ir.Value | None) -> ir.Shape | None:
+    """Exporters rarely state the shape of a table behind a Cast or a DQ."""
+    while table is not None and table.shape is None and (node := table.producer()) is not None:
+        if operator(node) == "Constant" and (tensor := attribute(node, "value")) is not None:
+            return ir.Shape(tensor.shape)
+        keeps_shape = operator(node) in ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
+        table = operand(node, 0) if keeps_shape else None
+    return None if table is None else table.shape

@@ -1,0 +1,90 @@
+"""One model loaded in ONNX Runtime on the CPU."""
+
+import ctypes
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qwright.kernels.formats import Array
+from qwright.report import brief
+
+Feed: TypeAlias = Mapping[str, Any]
+"""Values by name: arrays or, for sequences, maps and optionals, lists, dicts and None."""
+
+_BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
+_FATAL_ONLY = 4
+
+ort.disable_telemetry_events()
+
+
+class RunError(Exception):
+    """ONNX Runtime would not load or run a model. Its own errors share no base class."""
+
+    def __init__(self, error: Exception) -> None:
+        text = re.sub(
+            r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
+        )
+        text = re.sub(r"/\S+\.(cc|h):\d+ (.*?\)( const)? )?", "", text)  # C++ source and signature
+        super().__init__(brief(ValueError(text)))
+
+
+class Session:
+    """With `optimized` off, the graph runs node by node as written, which shows what it means."""
+
+    def __init__(self, model: Path | bytes, *, optimized: bool, threads: int = 0) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        if not optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # A prepacked weight takes another kernel, whose last bits differ.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self._run_options = ort.RunOptions()
+        self._run_options.log_severity_level = _FATAL_ONLY
+        try:
+            self._session = ort.InferenceSession(
+                model, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:
+            raise RunError(error) from None
+        outputs = self._session.get_outputs()
+        self._names = [output.name for output in outputs]
+        self._beyond_numpy = any(_BEYOND_NUMPY.match(output.type) for output in outputs)
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        try:
+            if self._beyond_numpy:
+                values = {name: _to_runtime(value) for name, value in feed.items()}
+                results = self._session.run_with_ort_values(self._names, values, self._run_options)
+                results = [_from_runtime(result) for result in results]
+            else:
+                values = {n: _to_runtime(v) if _is_ml_dtype(v) else v for n, v in feed.items()}
+                results = self._session.run(self._names, values, self._run_options)
+        except Exception as error:
+            raise RunError(error) from None
+        return dict(zip(self._names, results, strict=True))
+
+
+def _is_ml_dtype(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes"
+
+
+def _to_runtime(array: Array) -> Any:
+    if not _is_ml_dtype(array):
+        return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    tensor = ir.Tensor(array)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, int(tensor.dtype))
+    ctypes.memmove(value.data_ptr(), tensor.tobytes(), tensor.nbytes)
+    return value
+
+
+def _from_runtime(value: Any) -> Array:
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=raw)
+    return onnx.numpy_helper.to_array(tensor)

@@ -1,0 +1,57 @@
+"""What each target runs and what that costs, as tables."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qwright.report import unknown_name
+
+
+class Scheme(enum.StrEnum):
+    """A way to run one operator. Each value names the change in a report."""
+
+    DYNAMIC_INT8 = "int8-dynamic"  # int8 weights; the input's range is found at run time
+    INT8_TABLE = "int8-table"  # an int8 table, of which only the rows read are dequantized
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    checked_against: str
+    # The time that an operator takes in each scheme that runs, as a share of its time in float.
+    costs: Mapping[tuple[str, Scheme], float]
+    # Integer kernels take uint8 activations; int8 ones leave an operator in float.
+    wants_unsigned_activations: bool = False
+    # The largest sum of two neighbouring int8 weights that every kernel multiplies without
+    # overflow. x86 without VNNI adds uint8 x int8 products in pairs, and saturates at 16 bits.
+    weight_pair_limit: int | None = None
+
+    def runs_faster(self, operator: str, scheme: Scheme) -> bool:
+        return self.costs.get((operator, scheme), float("inf")) <= 1
+
+
+_ONNX_RUNTIME_CPU_COSTS = {
+    ("MatMul", Scheme.DYNAMIC_INT8): 0.6,
+    ("Gemm", Scheme.DYNAMIC_INT8): 0.6,
+    ("Gather", Scheme.INT8_TABLE): 1.0,
+}
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("onnx", "onnx 1.24", _ONNX_RUNTIME_CPU_COSTS, weight_pair_limit=128),
+        Target(
+            "cpu",
+            "onnxruntime 1.32",
+            _ONNX_RUNTIME_CPU_COSTS,
+            wants_unsigned_activations=True,
+            weight_pair_limit=128,
+        ),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise unknown_name("target", name, TARGETS)
+    return TARGETS[name]

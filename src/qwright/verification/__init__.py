@@ -1,0 +1,1 @@
+"""The evidence that a changed model still works."""

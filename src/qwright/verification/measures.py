@@ -1,0 +1,101 @@
+"""How far one tensor is from another, added up over samples."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qwright.kernels.formats import Array, DType
+from qwright.report import OutputError
+
+ROUNDING_FLOOR_DB = {"float64": 120.0, "float32": 80.0, "float16": 40.0, "bfloat16": 25.0}
+"""The SQNR that float rounding alone must leave. Other types must come out identical."""
+
+_CHUNK = 1 << 20  # elements that are held in float64 at once
+
+
+class Meter:
+    """The error of one output. NaN equals NaN; other non-finite values must match to count."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.dtype: DType | None = None
+        self.size = 0
+        self.finite = 0  # values of the reference that could show an error
+        self._identical = True
+        self._mismatch: str | None = None
+        self._new_non_finite = 0
+        self._signal = self._noise = self._other = self._product = self._largest = 0.0
+
+    def add(self, expected: Any, found: Any) -> None:
+        wanted, given = list(_tensors(expected)), list(_tensors(found))
+        if len(wanted) != len(given):
+            self._differs(f"it holds {len(given)} tensors in place of {len(wanted)}")
+            return
+        for reference, result in zip(wanted, given, strict=True):
+            self.dtype = reference.dtype
+            self.size += reference.size
+            if reference.shape != result.shape:
+                self._differs(f"its shape is {list(result.shape)}, not {list(reference.shape)}")
+            elif reference.dtype.kind in "OUS":
+                self.finite += reference.size
+                if not np.array_equal(reference, result):
+                    self._differs("its text differs")
+            else:
+                reference, result = reference.ravel(), result.ravel()
+                for start in range(0, reference.size, _CHUNK):
+                    self._add(reference[start : start + _CHUNK], result[start : start + _CHUNK])
+
+    def _differs(self, how: str) -> None:
+        self._identical = False
+        self._mismatch = self._mismatch or how
+
+    def _add(self, reference: Array, result: Array) -> None:
+        with np.errstate(all="ignore"):
+            a, b = reference.astype(np.float64), result.astype(np.float64)
+            both_nan = np.isnan(a) & np.isnan(b)
+            self._identical &= reference.dtype == result.dtype and (
+                reference[~both_nan].tobytes() == result[~both_nan].tobytes()
+            )
+            self.finite += int(np.isfinite(a).sum())
+            self._new_non_finite += int((~np.isfinite(b) & ~both_nan & (a != b)).sum())
+            finite = np.isfinite(a) & np.isfinite(b)
+            a, b = a[finite], b[finite]
+            error = a - b
+            self._signal += float(a @ a)
+            self._other += float(b @ b)
+            self._product += float(a @ b)
+            self._noise += float(error @ error)
+            self._largest = max(self._largest, float(np.abs(error).max(initial=0)))
+
+    def within_rounding(self) -> bool:
+        error = self.error()
+        floor = ROUNDING_FLOOR_DB.get("" if self.dtype is None else self.dtype.name)
+        sound = error.mismatch is None and not error.new_non_finite
+        return error.identical or (sound and floor is not None and error.sqnr_db >= floor)
+
+    def error(self) -> OutputError:
+        if self._mismatch:
+            return OutputError(self.name, False, math.nan, math.nan, math.nan, 0, self._mismatch)
+        if self._noise == 0:
+            sqnr, cosine = math.inf, 1.0
+        else:
+            ratio = self._signal / self._noise
+            sqnr = 10 * math.log10(ratio) if ratio > 0 else -math.inf
+            norms = math.sqrt(self._signal) * math.sqrt(self._other)
+            cosine = self._product / norms if norms else 0.0
+        return OutputError(
+            self.name, self._identical, sqnr, cosine, self._largest, self._new_non_finite
+        )
+
+
+def _tensors(value: Any) -> Iterator[Array]:
+    """The arrays in a tensor, a sequence, a map or an optional."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _tensors(item)
+    elif isinstance(value, dict):
+        yield np.array([value[key] for key in sorted(value)])
+    elif value is not None:
+        yield np.asarray(value)

@@ -1,0 +1,103 @@
+"""Judge rounding changes where they were made, before a later quantizer can magnify them.
+
+Both models are cut at each tensor that was rewritten. The result computes such a tensor from the
+original's values upstream, so that its error is its own, and no error spreads.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import operator
+from qwright.graph.randomness import random_values
+from qwright.graph.save import Draft
+from qwright.graph.skeleton import Skeleton
+from qwright.graph.walk import nodes_under, subgraphs, values_of
+from qwright.runtime.session import Feed, Session
+from qwright.verification.measures import Meter
+
+_STEPS = ("QuantizeLinear", "DynamicQuantizeLinear")
+
+
+def judge_rewritten(
+    original: Skeleton, result: Skeleton, feeds: list[Feed], scratch: Path
+) -> tuple[list[Meter], list[Meter]]:
+    """The tensors that fall short, and those that cannot be judged for a quantizer inside them."""
+    before, after = original.model(), result.model()
+    old = {value.name: value for value in values_of(before.graph)}
+    chance = random_values(after)
+    cuts = [
+        value
+        for value in values_of(after.graph)
+        if value.name in old and value not in chance and _is_rewritten(old[value.name], value)
+    ]
+    names = [str(value.name) for value in cuts]
+    before.graph.outputs.extend(old[name] for name in names if not old[name].is_graph_output())
+    run_original = _session(before, scratch / "tapped.onnx").run
+    meters = {
+        str(v.name): Meter(str(v.name)) for v in (*cuts, *after.graph.outputs) if v not in chance
+    }
+    producers = {str(value.name): value.producer() for value in cuts}
+    run_result, forced = None, {}
+    for feed in feeds:
+        expected = run_original(feed)
+        if run_result is None:
+            forced = _cut(
+                after, [v for v in cuts if isinstance(expected[str(v.name)], np.ndarray)], expected
+            )
+            run_result = _session(after, scratch / "cut.onnx").run
+        found = run_result({**feed, **{input_: expected[name] for name, input_ in forced.items()}})
+        for name, meter in meters.items():
+            if name in found:
+                meter.add(expected[name], found[name])
+    short = [m for m in meters.values() if not _acceptable(m, producers.get(m.name))]
+    hidden = [meter for meter in short if _holds_quantizer(producers.get(meter.name))]
+    return [meter for meter in short if meter not in hidden], hidden
+
+
+def _is_rewritten(old: ir.Value, new: ir.Value) -> bool:
+    before, after = old.producer(), new.producer()
+    if before is None or after is None:
+        return after is not None
+    # What a subgraph or a function computes may change while its node stays the same.
+    return bool(subgraphs(after) or after.domain) or _signature(before) != _signature(after)
+
+
+def _signature(node: ir.Node) -> tuple[object, ...]:
+    attributes = [
+        ir.serde.serialize_attribute(a) for a in node.attributes.values() if not a.is_ref()
+    ]
+    return node.op_identifier(), [value and value.name for value in node.inputs], attributes
+
+
+def _cut(model: ir.Model, values: list[ir.Value], expected: Feed) -> dict[str, str]:
+    """Make each value an output, and have its readers read a new input. Returns those by name."""
+    inputs = {}
+    for value in values:
+        name = str(value.name)
+        stand_in = ir.val(f"{name}:original", ir.DataType.from_numpy(expected[name].dtype))
+        for reader, index in value.uses():
+            reader.replace_input_with(index, stand_in)
+        model.graph.inputs.append(stand_in)
+        if not value.is_graph_output():
+            model.graph.outputs.append(value)
+        inputs[name] = str(stand_in.name)
+    return inputs
+
+
+def _session(model: ir.Model, path: Path) -> Session:
+    draft = Draft(Skeleton.of(model), path, external=False)
+    draft.discard()  # what an earlier judgement left there
+    return Session(draft.written(), optimized=False)
+
+
+def _acceptable(meter: Meter, node: ir.Node | None) -> bool:
+    """A quantizer whose own input was rewritten may land one step away."""
+    error = meter.error()
+    return meter.within_rounding() or (operator(node) in _STEPS and error.max_abs_error <= 1)
+
+
+def _holds_quantizer(node: ir.Node | None) -> bool:
+    graphs = [] if node is None else subgraphs(node)
+    return any(operator(inner) in _STEPS for graph in graphs for inner in nodes_under(graph))

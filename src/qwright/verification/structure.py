@@ -1,0 +1,45 @@
+"""Checks that need no run: the ONNX checker, and the model's interface."""
+
+import onnx
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
+
+from qwright.graph.skeleton import Skeleton, set_location
+from qwright.report import brief
+
+
+def checker_complaint(skeleton: Skeleton, *, full: bool) -> str | None:
+    proto = skeleton.copy_of_proto()
+    for tensor, _ in skeleton.placeholders(proto):
+        set_location(tensor, location="#")  # the checker's mark for data that is not in a file
+    try:
+        onnx.checker.check_model(proto, full_check=full)
+    except (ValidationError, InferenceError, ValueError) as error:
+        return brief(error)
+    return None
+
+
+def check_structure(original: Skeleton, result: Skeleton) -> tuple[str | None, str | None]:
+    """A failure, and a note. The result must pass as much of the checker as the original does."""
+    note = None
+    for full in (True, False):
+        complaint = checker_complaint(result, full=full)
+        if complaint is None:
+            break
+        inherited = checker_complaint(original, full=full)
+        if inherited is None:
+            return f"the ONNX checker rejects the result: {complaint}", None
+        note = f"The ONNX checker rejects the original, and so the result: {inherited}."
+    if _interface(original.proto) != _interface(result.proto):
+        return "the result's inputs or outputs differ from the original's", note
+    return None, note
+
+
+def _interface(model: onnx.ModelProto) -> list[list[tuple[str, int]]]:
+    """What a caller must give and will get. An input with a default is not among them."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in defaults]
+    return [
+        [(value.name, value.type.tensor_type.elem_type) for value in values]
+        for values in (inputs, model.graph.output)
+    ]

@@ -1,0 +1,137 @@
+"""Hold a result to the promise of the changes that made it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qwright.graph.save import Draft
+from qwright.graph.skeleton import Skeleton
+from qwright.report import Fidelity, OutputError, Status, Verification, progress
+from qwright.runtime.session import RunError, Session
+from qwright.verification.measures import Meter
+from qwright.verification.reference import Reference
+from qwright.verification.rewritten import judge_rewritten
+from qwright.verification.structure import check_structure
+
+LOW_SQNR_DB = 10.0
+
+
+class _Failure(Exception):
+    pass
+
+
+@dataclass
+class Verdict:
+    record: Verification
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """`reference` runs as written for exact and rounding changes, and optimized for lossy ones."""
+
+    original: Skeleton
+    reference: Reference
+    scratch: Path
+    min_sqnr: float | None = None
+
+    def verify(self, draft: Draft, promise: Fidelity) -> Verdict:
+        progress("Verifying the result")
+        reference = self.reference
+        verdict = Verdict(reference.record_of([], Status.UNCHECKED))
+        try:
+            failure, note = check_structure(self.original, draft.skeleton)
+            verdict.notes += filter(None, [note])
+            if failure:
+                raise _Failure(failure)
+            meters = []
+            if reference.loads:
+                meters = reference.measure(
+                    Session(draft.written(), optimized=reference.optimized).run
+                )
+            complete = Status.MEASURED if promise is Fidelity.LOSSY else Status.VERIFIED
+            verdict.record = reference.record_of(meters, complete)
+            if promise is Fidelity.LOSSY:
+                self._judge_lossy(verdict)
+            elif promise is Fidelity.ROUNDING:
+                self._judge_rounding(verdict, meters, draft)
+            elif changed := next((e for e in verdict.record.outputs if not e.identical), None):
+                raise _Failure(f"an exact change altered {_describe(changed)}")
+            if reference.loads and not reference.optimized:
+                self._judge_as_deployed(verdict, draft)
+        except RunError as error:
+            verdict.record.failure = f"ONNX Runtime runs the original, but not the result: {error}"
+        except _Failure as error:
+            verdict.record.failure = str(error)
+        verdict.record.promise = promise
+        if verdict.record.failure:
+            verdict.record.status = Status.FAILED
+        return verdict
+
+    def _judge_lossy(self, verdict: Verdict) -> None:
+        record = verdict.record
+        if self.min_sqnr is not None and record.unchecked:
+            raise _Failure(f"--min-sqnr cannot be checked. {record.unchecked[0].rstrip('.')}")
+        floor = LOW_SQNR_DB if self.min_sqnr is None else self.min_sqnr
+        for error in record.outputs:
+            if error.mismatch or error.new_non_finite:
+                raise _Failure(f"quantization broke {_describe(error)}")
+            if error.sqnr_db >= floor:
+                continue
+            low = f"'{error.name}' has an SQNR of {error.sqnr_db:.1f} dB, under {floor:g} dB"
+            if self.min_sqnr is not None or self.reference.on_data:
+                raise _Failure(low)
+            verdict.warnings.append(f"On generated inputs {low}. Give --data for a true figure.")
+
+    def _judge_rounding(self, verdict: Verdict, meters: list[Meter], draft: Draft) -> None:
+        if all(meter.within_rounding() for meter in meters):
+            return
+        short, hidden = judge_rewritten(
+            self.original, draft.skeleton, self.reference.feeds, self.scratch
+        )
+        if short:
+            raise _Failure(f"a rounding change altered {_describe(short[0].error())}")
+        for meter in hidden:
+            verdict.record.status = Status.PARTIAL
+            verdict.record.unchecked.append(
+                f"'{meter.name}' comes from a subgraph in which a quantizer may magnify rounding."
+            )
+        verdict.notes.append(
+            "The outputs differ by more than rounding, because later nodes magnify it. The"
+            " rewritten tensors themselves were compared with the original's."
+        )
+
+    def _judge_as_deployed(self, verdict: Verdict, draft: Draft) -> None:
+        """Users run with the runtime's optimizer on, where a model takes other kernels."""
+        reference = self.reference
+        try:
+            after = reference.measure(Session(draft.written(), optimized=True).run)
+        except RunError as error:
+            if self._deployed_original() is not None:
+                raise
+            verdict.warnings.append(f"ONNX Runtime's optimizer fails on both models: {error}.")
+            return
+        if all(meter.within_rounding() for meter in after):
+            return
+        for was, now in zip(self._deployed_original() or [], after, strict=False):
+            old, new = was.error(), now.error()
+            if not now.within_rounding() and new.sqnr_db < old.sqnr_db - 3:
+                verdict.warnings.append(
+                    f"With ONNX Runtime's optimizer on, '{new.name}' is {new.sqnr_db:.1f} dB from"
+                    f" what the graph says, where the original is {old.sqnr_db:.1f} dB from it:"
+                    " the runtime's fused kernels compute it differently on this machine."
+                )
+
+    def _deployed_original(self) -> list[Meter] | None:
+        try:
+            return self.reference.measure(Session(self.reference.file, optimized=True).run)
+        except RunError:
+            return None
+
+
+def _describe(error: OutputError) -> str:
+    if error.mismatch:
+        return f"'{error.name}': {error.mismatch}"
+    if error.new_non_finite:
+        return f"'{error.name}': {error.new_non_finite:,} of its values became NaN or infinite"
+    return f"'{error.name}' by up to {error.max_abs_error:.3g} (SQNR {error.sqnr_db:.1f} dB)"
