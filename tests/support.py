@@ -1,5 +1,7 @@
 """What tests share. Models are run here directly, so that qwright never judges itself."""
 
+import functools
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +111,17 @@ def fired(result):
 def reasons(result, rule):
     """Why the rule declined, all in one string."""
     return " | ".join(d.reason for d in result.report.declined if d.rule == rule)
+
+
+@functools.cache
+def operator_cases():
+    """onnx's own test case for each behaviour of each operator."""
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
+
+
+def as_array(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)

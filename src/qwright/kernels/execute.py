@@ -9,11 +9,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from qwright.kernels.formats import FLOAT64, Array
-from qwright.kernels.layout import Index, Layout
+from qwright.kernels.layout import Index, Layout, Nest
 
 COMPILE_AFTER = 1 << 22  # elements that NumPy handles for one kernel before it is worth compiling
 CACHED_TILE = 1 << 16  # elements; NumPy's temporaries and gathered strides stay in the cache
+LARGEST_TILE = 1 << 30  # elements; the loops count non-finite values in 32 bits
 THREAD_SHARE = 1 << 20  # elements; a thread with less to do costs more than it saves
+SHORT_RUN, LONG_ROW = 32, 1 << 13  # elements
 
 T = TypeVar("T")
 
@@ -35,9 +37,21 @@ Formula = Callable[[Kernel, Array, Array, Array | None, Array], None]
 _elements_seen: Counter[Kernel] = Counter()
 
 
-def worth_compiling(kernel: Kernel, size: int) -> bool:
+def compiled_runner(kernel: Kernel, size: int) -> Callable[..., None] | None:
+    """None while NumPy is the quicker way, so that a small model never waits for the compiler."""
     _elements_seen[kernel] += size
-    return _elements_seen[kernel] > COMPILE_AFTER and kernel.precision != FLOAT64.name
+    if _elements_seen[kernel] <= COMPILE_AFTER or kernel.precision == FLOAT64.name:
+        return None
+    from qwright.kernels.compiled import run
+
+    return run
+
+
+def tile_size(size: int, threads: int, *, direct: bool) -> int:
+    """`direct` says that a compiled loop works on the arrays as they lie in memory."""
+    if not direct:
+        return CACHED_TILE
+    return min(-(-size // (1 if threads == 1 else 4 * threads)), LARGEST_TILE)
 
 
 def memory_order(x: Array) -> tuple[int, ...]:
@@ -96,24 +110,36 @@ def convert(
     given = [scale] if zero_point is None else [scale, zero_point]
     parameters = [p.reshape(layout.parameters).transpose(order) for p in given]
     layout = layout.transposed(order)
-    compiled = worth_compiling(kernel, x.size)
-    if compiled:
-        from qwright.kernels.compiled import run
+    run = compiled_runner(kernel, x.size)
 
     def convert_tile(indices: tuple[Index, Index]) -> None:
         source, target = x[indices[0]], out[indices[0]]
         scales, *zeros = (p[indices[1]] for p in parameters)
         tile = Layout(source.shape, scales.shape, layout.axis, layout.block)
-        if not compiled:
+        if run is None:
             zero = tile.spread(zeros[0]) if zeros else None
             with np.errstate(all="ignore"):
                 formula(kernel, source, tile.spread(scales), zero, target)
             return
         dense = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
-        run(kernel, tile.nest(), source, scales, zeros[0] if zeros else scales, dense)
+        nest, (scales, *zeros) = _with_long_runs(tile.nest(), [scales, *zeros])
+        run(kernel, nest, source, scales, zeros[0] if zeros else scales, dense)
         if dense is not target:
             target[...] = dense
 
-    in_place = compiled and x.flags.c_contiguous and out.flags.c_contiguous
-    limit = -(-x.size // (1 if threads == 1 else 4 * threads)) if in_place else CACHED_TILE
-    on_threads(convert_tile, list(layout.tiles(limit)), threads)
+    direct = run is not None and x.flags.c_contiguous and out.flags.c_contiguous
+    on_threads(convert_tile, list(layout.tiles(tile_size(x.size, threads, direct=direct))), threads)
+
+
+def _with_long_runs(nest: Nest, parameters: list[Array]) -> tuple[Nest, list[Array]]:
+    """Parameters that repeat within a short period, as an image's three channels do, would leave
+    nothing to vectorize. Spell them out for one long row.
+    """
+    period = nest.row or nest.slab
+    if nest.parameters_per_slab or (nest.row and nest.block < nest.size):
+        return nest, parameters
+    if (nest.row or nest.block) >= SHORT_RUN or not period < min(nest.size, LONG_ROW):
+        return nest, parameters
+    index = np.arange(LONG_ROW // period * period) % period // (1 if nest.row else nest.block)
+    one_row = Nest(nest.size, nest.size, nest.size, len(index), 0)
+    return one_row, [parameter.take(index) for parameter in parameters]

@@ -82,3 +82,10 @@ def require_type(role: str, dtype: npt.DTypeLike, allowed: tuple[DType, ...]) ->
         names = ", ".join(t.name for t in allowed)
         raise ValueError(f"{role} has type {found}; it must be one of {names}")
     return found
+
+
+def typed(role: str, value: npt.ArrayLike, default: DType, allowed: tuple[DType, ...]) -> Array:
+    """Arrays keep their type. Python's numbers and lists, which have none, take `default`."""
+    array = np.asarray(value, None if hasattr(value, "dtype") else default)
+    require_type(role, array.dtype, allowed)
+    return array

@@ -17,8 +17,10 @@ from qwright.kernels.formats import (
     DType,
     Integer,
     require_type,
+    typed,
 )
 from qwright.kernels.layout import Layout
+from qwright.kernels.ranges import value_range
 
 
 def quantize_linear(
@@ -40,8 +42,8 @@ def quantize_linear(
     has the type of `zero_point`, or `dtype`, or else uint8. The division is done in `precision`,
     by default the type of `scale`.
     """
-    x = _typed("x", x, FLOAT32, (*REAL, INT32))
-    scale = _typed("scale", scale, FLOAT32, (*REAL, INT32, E8M0))
+    x = typed("x", x, FLOAT32, (*REAL, INT32))
+    scale = typed("scale", scale, FLOAT32, (*REAL, INT32, E8M0))
     if dtype is None:
         dtype = getattr(zero_point, "dtype", UINT8)
     storage = require_type("the result", dtype, STORAGE)
@@ -71,8 +73,8 @@ def dequantize_linear(
 
     The result has the type `dtype`, by default that of `scale` (float32 for an e8m0 scale).
     """
-    x = _typed("x", x, getattr(zero_point, "dtype", INT32), (*STORAGE, INT32))
-    scale = _typed("scale", scale, FLOAT32, (*REAL, E8M0))
+    x = typed("x", x, getattr(zero_point, "dtype", INT32), (*STORAGE, INT32))
+    scale = typed("scale", scale, FLOAT32, (*REAL, E8M0))
     zero_point = _zero_point(zero_point, scale, x.dtype)
     if dtype is None:
         dtype = FLOAT32 if scale.dtype == E8M0 else scale.dtype
@@ -81,6 +83,21 @@ def dequantize_linear(
     kernel = Kernel("dequantize", *_names(x, scale, zero_point, out))
     convert(kernel, _dequantize, layout, x, scale, zero_point, out, threads)
     return out
+
+
+def dynamic_quantize_linear(
+    x: npt.ArrayLike, *, out: Array | None = None, threads: int | None = None
+) -> tuple[Array, Array, Array]:
+    """uint8 codes, scale and zero point, as ONNX's DynamicQuantizeLinear computes them.
+
+    NaN and infinities do not shape the range.
+    """
+    found = value_range(x, threads=threads)
+    low, high = np.minimum(found.low, 0), np.maximum(found.high, 0)
+    with np.errstate(all="ignore"):
+        scale = np.asarray((high - low) / 255 if high > low else 1, FLOAT32)
+    zero_point = quantize_linear(-low, scale)
+    return quantize_linear(x, scale, zero_point, out=out, threads=threads), scale, zero_point
 
 
 def _quantize(kernel: Kernel, x: Array, scale: Array, zero: Array | None, out: Array) -> None:
@@ -107,13 +124,6 @@ def _dequantize(_: Kernel, x: Array, scale: Array, zero: Array | None, out: Arra
     if zero is not None:
         steps -= zero.astype(FLOAT32)
     out[...] = steps * scale.astype(FLOAT32, copy=False)
-
-
-def _typed(role: str, value: npt.ArrayLike, default: DType, allowed: tuple[DType, ...]) -> Array:
-    """Arrays keep their type. Python's numbers and lists, which have none, take `default`."""
-    array = np.asarray(value, None if hasattr(value, "dtype") else default)
-    require_type(role, array.dtype, allowed)
-    return array
 
 
 def _zero_point(given: npt.ArrayLike | None, scale: Array, storage: DType) -> Array | None:

@@ -1,14 +1,18 @@
 """What each kernel does to a run of elements."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite.ir import IntType
 
-from qwright.kernels.compiled.codecs import load, rounded, store
-from qwright.kernels.compiled.sweep import Sweep
+from qwright.kernels.compiled.codecs import EXPONENT, load, rounded, store
+from qwright.kernels.compiled.lanes import F32, I32, Lanes
+from qwright.kernels.compiled.sweep import Accumulator, Sweep
 from qwright.kernels.execute import Kernel
 from qwright.kernels.formats import FLOAT32, FORMATS, Integer
+from qwright.kernels.packing import spread, squeezed
 
 
 def quantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out: Any) -> None:
@@ -42,7 +46,32 @@ def dequantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, ou
         store(place, out, kernel.out, steps * scale(place))
 
 
+def value_range(kernel: Kernel, sweep: Sweep, x: Any, lows: Any, highs: Any, counts: Any) -> None:
+    low = Accumulator(sweep, lows, F32, Lanes.at_most, math.inf)
+    high = Accumulator(sweep, highs, F32, Lanes.at_least, -math.inf)
+    count = Accumulator(sweep, counts, I32, Lanes.__add__, 0)
+    for place in sweep:
+        values = load(place, x, kernel.x)
+        non_finite = (values.bits() & EXPONENT).compare("==", EXPONENT)
+        low.add(place, values.unless(non_finite, math.inf))
+        high.add(place, values.unless(non_finite, -math.inf))
+        count.add(place, non_finite.cast("zext", I32))
+    for accumulator in (low, high, count):
+        accumulator.finish()
+
+
+def pack(kernel: Kernel, sweep: Sweep, x: Any, _scales: Any, _zeros: Any, out: Any) -> None:
+    per_byte = np.dtype(kernel.x).itemsize
+    for place in sweep:
+        place.store(out, squeezed(place.load(x, 8 * per_byte), per_byte).cast("trunc", IntType(8)))
+
+
+def unpack(kernel: Kernel, sweep: Sweep, x: Any, _scales: Any, _zeros: Any, out: Any) -> None:
+    per_byte = np.dtype(kernel.out).itemsize
+    for place in sweep:
+        place.store(out, spread(place.load(x, 8).cast("zext", IntType(8 * per_byte)), per_byte))
+
+
 BODIES: dict[str, Callable[[Kernel, Sweep, Any, Any, Any, Any], None]] = {
-    "quantize": quantize,
-    "dequantize": dequantize,
+    body.__name__: body for body in (quantize, dequantize, value_range, pack, unpack)
 }

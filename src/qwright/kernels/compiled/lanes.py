@@ -1,5 +1,6 @@
 """LLVM vectors with Python's operators, so that a kernel reads like its formula."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -97,9 +98,11 @@ class Lanes:
     def as_float(self) -> "Lanes":
         return self.cast("bitcast", F32)
 
-    def pick(self, lanes: list[int]) -> "Lanes":
+    def pick(self, lanes: Sequence[int], filler: float = 0) -> "Lanes":
+        """These lanes, in this order. One past the last stands for `filler`."""
         indices = ir.VectorType(I32, len(lanes))([I32(lane) for lane in lanes])
-        return Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, indices))
+        picked = self.builder.shuffle_vector(self.value, self.like(filler).value, indices)
+        return Lanes(self.builder, picked)
 
     def call(self, name: str) -> "Lanes":
         """An LLVM intrinsic on floats, such as `rint` or `fabs`."""

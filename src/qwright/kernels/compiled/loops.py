@@ -83,6 +83,6 @@ def _sweep(  # type: ignore[no-untyped-def]
 def _source_digest() -> str:
     """Numba's cache notices changes to this file alone, but the code comes from its neighbours."""
     package = resources.files("qwright.kernels")
-    files = [package / "formats.py", *(package / "compiled").iterdir()]
+    files = [*package.iterdir(), *(package / "compiled").iterdir()]
     sources = sorted(file.read_bytes() for file in files if file.name.endswith(".py"))
     return hashlib.sha256(b"".join(sources)).hexdigest()

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
 from qwright.kernels.compiled.lanes import Lanes, Place
 
 WIDTHS = (32, 8, 1)
+_ACCUMULATOR_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,45 @@ class Sweep:
             return lambda place: read(self.parameter_of(place))
         shared = read(Place(self.builder, self.first_parameter, 1))
         return lambda place: shared.pick([0] * place.width)
+
+
+class Accumulator:
+    """Combines values into the parameter that they belong to, in an array of 32-bit `element`."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        array: Any,
+        element: Any,
+        combine: Callable[[Lanes, Lanes], Lanes],
+        identity: float,
+    ) -> None:
+        self._sweep, self._array, self._element = sweep, array, element
+        self._combine, self._identity = combine, identity
+        start = ir.VectorType(element, _ACCUMULATOR_WIDTH)([element(identity)] * _ACCUMULATOR_WIDTH)
+        self._running = cgutils.alloca_once_value(sweep.builder, start)
+
+    def add(self, place: Place, values: Lanes) -> None:
+        if self._sweep.by_row:
+            self._merge(self._sweep.parameter_of(place), values)
+            return
+        total = self._combine(self._so_far(), self._folded(values, _ACCUMULATOR_WIDTH))
+        place.builder.store(total.value, self._running)
+
+    def finish(self) -> None:
+        if not self._sweep.by_row:
+            shared = Place(self._sweep.builder, self._sweep.first_parameter, 1)
+            self._merge(shared, self._folded(self._so_far(), 1))
+
+    def _so_far(self) -> Lanes:
+        return Lanes(self._sweep.builder, self._sweep.builder.load(self._running))
+
+    def _folded(self, values: Lanes, width: int) -> Lanes:
+        while values.width > width:
+            half = values.width // 2
+            values = self._combine(values.pick(range(half)), values.pick(range(half, 2 * half)))
+        return values.pick([min(lane, values.width) for lane in range(width)], self._identity)
+
+    def _merge(self, place: Place, values: Lanes) -> None:
+        stored = place.load(self._array, 32).cast("bitcast", self._element)
+        place.store(self._array, self._combine(stored, values))

@@ -1,0 +1,155 @@
+"""The kernels beside ONNX Runtime, NumPy and a plain pass over the same bytes.
+
+All write into an array that already exists, so no time goes to the allocator.
+"""
+
+import argparse
+import ctypes
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numba
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from benchmarks import harness
+from qwright import kernels
+
+COLUMNS, BLOCK = 4096, 32
+LAYOUTS = {
+    "per tensor": (None, 0),
+    "per axis, first": (0, 0),
+    "per axis, last": (1, 0),
+    "blocks, first": (0, BLOCK),
+    "blocks, last": (1, BLOCK),
+}
+TYPES = {
+    "int8": ("float32", "int8"),
+    "uint16": ("float32", "uint16"),
+    "int4": ("float32", "int4"),
+    "float8": ("float32", "float8_e4m3fn"),
+    "float16": ("float16", "int8"),
+}
+
+
+@numba.njit(nogil=True)
+def copy_narrowing_or_widening(x, out):
+    for index in range(x.size):
+        out[index] = x[index]
+
+
+def plain_pass(x, out, pool, threads):
+    x, out = (np.array_split(a.ravel().view(f"u{a.itemsize}"), threads) for a in (x, out))
+    others = pool.map(copy_narrowing_or_widening, x[1:], out[1:])
+    copy_narrowing_or_widening(x[0], out[0])
+    list(others)
+
+
+def with_numpy(operator, x, scale, zero, axis, block, out):
+    if block:
+        shape = [*x.shape[:axis], -1, block, *x.shape[axis + 1 :]]
+        x, out = x.reshape(shape), out.reshape(shape)
+    if axis is not None:
+        scale, zero = (np.expand_dims(p, axis + 1 if block else 1 - axis) for p in (scale, zero))
+    if operator == "DequantizeLinear":
+        np.multiply(x.astype("f") - zero.astype("f"), scale, out=out, casting="unsafe")
+    elif "int" in out.dtype.name:
+        info = ml_dtypes.iinfo(out.dtype)
+        out[...] = np.clip(np.rint(x / scale) + zero.astype(x.dtype), info.min, info.max)
+    else:
+        highest = float(ml_dtypes.finfo(out.dtype).max)
+        out[...] = np.clip(x / scale, -highest, highest)
+
+
+def with_onnx_runtime(operator, x, scale, zero, axis, block, out, threads):
+    """A function that runs the operator, and one that tells whether it gave the bits of `out`."""
+    helper, tensor = onnx.helper, onnx.numpy_helper.from_array
+    types = [helper.np_dtype_to_tensor_dtype(a.dtype) for a in (x, out)]
+    ends = [
+        [helper.make_tensor_value_info(n, t, x.shape)] for n, t in zip("xy", types, strict=True)
+    ]
+    node = helper.make_node(operator, ["x", "s", "z"], ["y"], axis=axis or 0, block_size=block)
+    graph = helper.make_graph([node], "g", *ends, [tensor(scale, "s"), tensor(zero, "z")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 25)], ir_version=13)
+    session = harness.session(model.SerializeToString(), threads=threads)
+    source, target = (ort.OrtValue.ortvalue_from_shape_and_type(x.shape, t) for t in types)
+
+    def stored(array):
+        return (kernels.pack(array) if array.dtype == "int4" else array).tobytes()
+
+    ctypes.memmove(source.data_ptr(), stored(x), source.tensor_size_in_bytes())
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", source)
+    binding.bind_ortvalue_output("y", target)
+    return (
+        lambda alive=source: session.run_with_iobinding(binding),
+        lambda: ctypes.string_at(target.data_ptr(), target.tensor_size_in_bytes()) == stored(out),
+    )
+
+
+def measure(operator, x, scale, zero, axis, block, out, threads, rounds):
+    ours = kernels.quantize_linear if operator == "QuantizeLinear" else kernels.dequantize_linear
+    arguments, spare = (operator, x, scale, zero, axis, block), np.empty_like(out)
+    where = {"axis": axis or 0, "block_size": block, "threads": threads}
+    run_rival, same_bits = with_onnx_runtime(*arguments, out, threads)
+    with ThreadPoolExecutor() as pool:
+        runs = {
+            "qwright": lambda: ours(x, scale, zero, out=out, **where),
+            "plain": lambda: plain_pass(x, spare, pool, threads),
+            "ORT": run_rival,
+        }
+        times = harness.interleaved_ms(runs, rounds)
+    times |= harness.interleaved_ms({"NumPy": lambda: with_numpy(*arguments, spare)}, 1)
+    return times, same_bits()
+
+
+def cases(name, data, threads, rounds):
+    real, storage = TYPES[name]
+    x, rng = data.astype(real, copy=False), np.random.default_rng(1)
+    codes, back = np.empty(x.shape, storage), np.empty_like(x)
+    for layout, (axis, block) in LAYOUTS.items():
+        blocked = [size // BLOCK if index == axis else size for index, size in enumerate(x.shape)]
+        shape = () if axis is None else blocked if block else x.shape[axis]
+        scale = np.asarray(rng.uniform(0.01, 0.5, shape), real)
+        zero = np.asarray(rng.integers(1 if name == "float8" else 7, size=shape), storage)
+        common = (scale, zero, axis, block)
+        yield "Q", layout, *measure("QuantizeLinear", x, *common, codes, threads, rounds)
+        yield "DQ", layout, *measure("DequantizeLinear", codes, *common, back, threads, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(TYPES))
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    harness.print_setting("numba", "numpy")
+    data = np.random.default_rng(0).standard_normal((options.rows, COLUMNS), np.float32)
+    rows, summary = [], []
+    for name in options.types:
+        results = list(cases(name, data, options.threads, options.rounds))
+        rows += [
+            [name, way, layout, *(f"{ms:.1f}" for ms in times.values())]
+            for way, layout, times, _ in results
+        ]
+        shares = {
+            k: [t["qwright"] / t[k] for *_, t, _ in results] for k in ("ORT", "plain", "NumPy")
+        }
+        summary.append(
+            [
+                name,
+                f"{sum(same for *_, same in results)} of {len(results)}",
+                *(f"{1 / statistics.geometric_mean(shares[k]):.1f}" for k in ("ORT", "NumPy")),
+                *(f"{max(shares[k]):.2f}" for k in ("ORT", "plain")),
+            ]
+        )
+    harness.print_table(["type", "", "layout", "qwright, ms", "plain pass", "ORT", "NumPy"], rows)
+    headers = ["same bits as ORT", "times as fast as ORT", "as NumPy", "worst share of ORT's time"]
+    harness.print_table(["type", *headers, "of a plain pass"], summary)
+
+
+if __name__ == "__main__":
+    main()
