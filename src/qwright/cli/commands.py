@@ -1,16 +1,38 @@
 """The commands and their options. Only what `--help` needs is imported before one runs."""
 
+import io
+import os
+import signal
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import qwright
-from qwright.cli.running import Presentation
+from qwright.cli.running import BAD_INPUT, Presentation, print_error
+
+
+class _Commands(TyperGroup):
+    def main(self, *args: Any, **options: Any) -> Any:
+        """A usage error is one line, like every other."""
+        try:
+            sys.exit(super().main(*args, **options | {"standalone_mode": False}))
+        except typer.TyperException as error:
+            print_error(f"{error.format_message().rstrip('.')}. See --help.".replace("?.", "?"))
+            sys.exit(BAD_INPUT)
+
+
+def _file_name(name: str) -> str:
+    if name.endswith(("/", os.sep)):
+        raise typer.BadParameter(f"{name} is a folder. Name a file, such as {name}model.onnx")
+    return name
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Make ONNX models smaller and faster, and prove that they still work.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -19,7 +41,10 @@ app = typer.Typer(
 
 _MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
-Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")]
+Output = Annotated[
+    str,
+    typer.Option("--output", "-o", metavar="OUT", callback=_file_name, help="The file to write."),
+]
 Target = Annotated[
     str,
     typer.Option(
@@ -45,13 +70,16 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(BAD_INPUT)
 
 
 @app.command()
@@ -152,4 +180,8 @@ def rules(
 
 
 def main() -> None:
+    # As an exception, a request to stop removes the drafts and gives the cursor back.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit its encoding
     app(prog_name="qwright")

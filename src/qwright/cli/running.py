@@ -14,6 +14,12 @@ from qwright.report import InputError, Report, VerificationError, brief
 FAILED, BAD_INPUT = 1, 2
 
 
+def print_error(message: str) -> None:
+    from qwright.cli.text import printable
+
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
 @dataclass(frozen=True)
 class Presentation:
     json: bool
@@ -39,11 +45,12 @@ class Presentation:
             raise
         except Exception as error:
             if self.verbose:
-                traceback.print_exc()
+                lines = traceback.format_exc().splitlines()
+                print(*map(printable, lines), sep="\n", file=sys.stderr)
             message = str(error)
             if not isinstance(error, InputError | VerificationError):
                 message = f"{type(error).__name__}: {brief(error)}. Add -v for the traceback."
-            print(f"error: {printable(message)}", file=sys.stderr)
+            print_error(message)
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
 
     def _check_report_file(self) -> None:
@@ -55,7 +62,8 @@ class Presentation:
         taken = {
             Path(name + end).resolve() for name in self.other_files if name for end in ("", ".data")
         }
-        if path.resolve() in taken:
+        # An unknown file may be the model's sidecar, whose name only the model knows.
+        if path.resolve() in taken or _holds_no_report(path):
             raise InputError(f"--report would overwrite {path}. Give the report a name of its own.")
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
@@ -77,3 +85,10 @@ class Presentation:
             with writing(self.report_file):
                 self.report_file.parent.mkdir(parents=True, exist_ok=True)
                 self.report_file.write_text(report.to_json() + "\n", encoding="utf-8")
+
+
+def _holds_no_report(path: Path) -> bool:
+    if path.suffix.lower() == ".json" or not (os.access(path, os.R_OK) and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        return file.read(2).strip() not in (b"", b"{")

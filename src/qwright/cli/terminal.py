@@ -4,20 +4,26 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from qwright.cli.text import console, printable, size, table
 from qwright.report import Fidelity, OutputError, Report, Status, Verification, counted, listed
 
-_ROWS = 4  # of each list, unless all are asked for
+_ROWS = 4  # of each list, unless all are asked for or the screen is too short
+_NAME_WIDTH = 36
 T = TypeVar("T")
 
 
 def print_report(report: Report, *, verbose: bool) -> None:
     out = console()
-    for part in _parts(report, verbose):
+    fitting = (
+        rows
+        for rows in range(_ROWS, 1, -1)
+        if len(out.render_lines(Group(*_parts(report, rows)))) < max(out.height, 24)
+    )
+    for part in _parts(report, None if verbose else next(fitting, 1)):
         out.print(part, soft_wrap=isinstance(part, Text | str))
 
 
@@ -27,8 +33,7 @@ def print_warnings(report: Report) -> None:
         console(stderr=True).print(line, soft_wrap=True)
 
 
-def _parts(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    rows = None if verbose else _ROWS
+def _parts(report: Report, rows: int | None) -> Iterator[RenderableType]:
     yield _figures(report)
     if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
         yield ""
@@ -38,7 +43,7 @@ def _parts(report: Report, verbose: bool) -> Iterator[RenderableType]:
         yield _changes(report, rows)
     yield ""
     yield from _remarks(report, rows, unchecked=True)
-    yield from (Text(f"note: {printable(note)}", "dim") for note in report.notes[:rows])
+    yield from (Text(f"note: {printable(note)}", "dim") for note in _first(report.notes, rows))
     yield _verdict(report.verification)
     if report.command != "compare" and report.after.path is not None:
         yield f"Wrote {printable(report.after.path)}"
@@ -65,8 +70,10 @@ def _errors(outputs: list[OutputError], rows: int | None) -> Table:
     worst_first = sorted(outputs, key=lambda e: -math.inf if math.isnan(e.sqnr_db) else e.sqnr_db)
     for error in worst_first[:rows]:
         name = printable(error.name)
+        if rows and len(name) > _NAME_WIDTH:
+            name = "..." + name[3 - _NAME_WIDTH :]
         if error.mismatch or error.identical:
-            grid.add_row(name, error.mismatch or "identical")
+            grid.add_row(name, printable(error.mismatch or "identical"))
         elif error.new_non_finite:
             grid.add_row(name, f"{error.new_non_finite:,} new NaN or infinite")
         else:
@@ -98,7 +105,7 @@ def _changes(report: Report, rows: int | None) -> Table:
 def _remarks(report: Report, rows: int | None, *, unchecked: bool) -> Iterator[Text]:
     lists = {"warning": report.warnings, "not checked": report.verification.unchecked * unchecked}
     for kind, remarks in lists.items():
-        for remark in filter(None, [*remarks[:rows], _more(remarks, rows)]):
+        for remark in _first(remarks, rows):
             yield Text.assemble((f"{kind}: ", "yellow"), printable(remark))
 
 
@@ -120,6 +127,14 @@ def _verdict(record: Verification) -> Text:
     same = " The outputs are identical." * all(error.identical for error in record.outputs)
     hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
     return Text(f"Measured {basis}.{same}{hint}", "bold")
+
+
+def _first(lines: list[str], rows: int | None) -> list[str]:
+    """The count of the rest shares a line, so that it takes no room of its own."""
+    shown = lines[:rows]
+    if more := _more(lines, rows):
+        shown[-1] += f" ... {more}"
+    return shown
 
 
 def _more(items: Sequence[T], rows: int | None) -> str:

@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from qwright.graph import hub, wire
-from qwright.graph.parse import TEXT_SUFFIXES, parse
+from qwright.graph.parse import LFS_POINTER, is_text, parse
 from qwright.graph.skeleton import Skeleton, set_location
 from qwright.graph.validate import check_inline_data, check_length, invalid, stored_size, validate
-from qwright.graph.walk import proto_tensors
+from qwright.graph.walk import inline_only_tensors, proto_tensors
 from qwright.graph.weights import StoredTensor, WeightFile
 from qwright.report import InputError, brief
 
@@ -53,7 +53,7 @@ def open_model(model: ModelLike) -> Source:
     validate(proto)
     sidecars = _Sidecars(path, remote)
     skeleton = sidecars.set_apart(proto)
-    return Source(skeleton, name, None if path.suffix in TEXT_SUFFIXES else path, sidecars.paths())
+    return Source(skeleton, name, None if is_text(path) else path.absolute(), sidecars.paths())
 
 
 def _from_ir(model: ir.Model) -> Source:
@@ -91,6 +91,10 @@ class _Sidecars:
                 set_location(tensor, location=len(weights) - 1)
             else:
                 check_inline_data(tensor)
+        for tensor in inline_only_tensors(proto):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.raw_data = self.tensor(tensor).tobytes()
+                set_location(tensor)
         return Skeleton(proto, weights)
 
     def tensor(self, tensor: onnx.TensorProto) -> StoredTensor:
@@ -104,6 +108,10 @@ class _Sidecars:
             self._files[location] = WeightFile.at(self._find(location))
         file = self._files[location]
         if int(offset) + size > file.size:
+            if file.read(0, len(LFS_POINTER)).tobytes() == LFS_POINTER:
+                raise InputError(
+                    f"The sidecar {file.path} is a Git LFS pointer. Run `git lfs pull`."
+                )
             raise InputError(
                 f"The sidecar {file.path} is cut short: it has {file.size:,} bytes, but"
                 f" '{tensor.name}' ends at {int(offset) + size:,}. Copy or download it again."
@@ -128,7 +136,7 @@ class _Sidecars:
         if self.remote:
             self.remote.sibling(location).download()
         path = self.model_file.parent / location
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
             raise InputError(
                 f"The model keeps its weights in the sidecar {path}, which is missing."
                 " Copy or download it into the model's folder."

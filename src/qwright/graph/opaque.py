@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from qwright.graph.walk import proto_graphs
+from qwright.graph.walk import proto_bodies
 
 DOMAIN = "qwright.opaque"
 _SPARSE = (onnx.AttributeProto.SPARSE_TENSOR, onnx.AttributeProto.SPARSE_TENSORS)
 
 
 def hide(model: onnx.ModelProto) -> None:
-    for graph, _ in proto_graphs(model):
+    for graph in proto_bodies(model):
         for declared in _types(graph):
             if declared.HasField("map_type"):
                 name = declared.SerializeToString().hex()
@@ -23,16 +23,18 @@ def hide(model: onnx.ModelProto) -> None:
         for node in graph.node:
             if any(attribute.type in _SPARSE for attribute in node.attribute):
                 node.CopyFrom(_disguise("Node", node, node.input, node.output))
-        for sparse in graph.sparse_initializer:
-            graph.node.insert(0, _disguise("SparseInitializer", sparse, [], [sparse.values.name]))
-        graph.ClearField("sparse_initializer")
+        if isinstance(graph, onnx.GraphProto):
+            for sparse in graph.sparse_initializer:
+                disguise = _disguise("SparseInitializer", sparse, [], [sparse.values.name])
+                graph.node.insert(0, disguise)
+            graph.ClearField("sparse_initializer")
     if model.training_info:
         training = onnx.ModelProto(training_info=model.training_info).SerializeToString()
         model.metadata_props.add(key=DOMAIN, value=training.hex())
 
 
 def reveal(model: onnx.ModelProto) -> None:
-    for graph, _ in proto_graphs(model):
+    for graph in proto_bodies(model):
         for declared in _types(graph):
             if declared.opaque_type.domain == DOMAIN:
                 declared.ParseFromString(bytes.fromhex(declared.opaque_type.name))
@@ -43,7 +45,7 @@ def reveal(model: onnx.ModelProto) -> None:
                 node = onnx.NodeProto.FromString(content)
                 node.input[:], node.output[:] = disguise.input, disguise.output
                 disguise.CopyFrom(node)
-            else:
+            elif isinstance(graph, onnx.GraphProto):
                 sparse = graph.sparse_initializer.add()
                 sparse.ParseFromString(content)
                 sparse.values.name = disguise.output[0]
@@ -55,9 +57,10 @@ def reveal(model: onnx.ModelProto) -> None:
             break
 
 
-def _types(graph: onnx.GraphProto) -> Iterator[onnx.TypeProto]:
+def _types(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TypeProto]:
     """Each declared type, inside any sequences and optionals."""
-    for info in (*graph.input, *graph.output, *graph.value_info):
+    interface = (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ()
+    for info in (*interface, *graph.value_info):
         declared = info.type
         while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
             declared = getattr(declared, kind).elem_type

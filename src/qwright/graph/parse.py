@@ -12,12 +12,12 @@ from qwright.graph import wire
 from qwright.graph.validate import MAX_NESTING, too_deep
 from qwright.report import InputError, brief
 
-TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+LFS_POINTER = b"version https://git-lfs"
 READ_WHOLE = 1 << 22  # bytes. A model this small does not depend on its file once it is loaded.
 
 _EXPORT = "Export the model to ONNX first, for example with torch.onnx.export."
 _IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the model.",
+    LFS_POINTER: "a Git LFS pointer. Run `git lfs pull` to fetch the model.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)": (
         "a web page. Download the raw file, or give its name as hf://OWNER/REPO/FILE."
     ),
@@ -26,18 +26,24 @@ _IMPOSTORS = {
     rb"\x1f\x8b": "a gzip archive. Unpack it, and give the .onnx file inside.",
     rb'(?s).{8}\{"': f"a safetensors file, which holds weights but no graph. {_EXPORT}",
     rb"(?s).{4}ORTM": "in ONNX Runtime's .ort format. Give the .onnx file that it was made from.",
-    rb"\s*(#.*\s*)*<\s*ir_version": "in ONNX's text format. Rename it to end in .onnxtxt.",
+    rb"(\xef\xbb\xbf)?\s*(#.*\n\s*)*<\s*ir_version": (
+        "in ONNX's text format. Rename it to end in .onnxtxt."
+    ),
 }
 
 
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() in (".onnxtxt", ".onnxtext")
+
+
 def parse(path: Path) -> onnx.ModelProto:
-    if path.is_dir():
-        inside = next(path.glob("*.onnx"), path / "model.onnx")
-        raise InputError(f"{path} is a folder. Give the model file in it, such as {inside}.")
     try:
+        if path.is_dir():
+            inside = next(path.glob("*.onnx"), path / "model.onnx")
+            raise InputError(f"{path} is a folder. Give the model file in it, such as {inside}.")
         if path.stat().st_size == 0:
             raise InputError(f"{path} is empty. Download or export the model again.")
-        return _parse_text(path) if path.suffix in TEXT_SUFFIXES else _parse_binary(path)
+        return _parse_text(path) if is_text(path) else _parse_binary(path)
     except FileNotFoundError as error:
         raise InputError(
             f"{path} does not exist. Give the path of an ONNX model, or hf://OWNER/REPO/FILE."
@@ -72,6 +78,8 @@ def _parse_text(path: Path) -> onnx.ModelProto:
         raise InputError(
             f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is a binary model, as .onnx."
         ) from error
+    if text.startswith(LFS_POINTER.decode()):
+        raise InputError(f"{path} is {_IMPOSTORS[LFS_POINTER]}")
     # onnx's parser recurses without a limit, and would take the process down with it.
     brackets = re.findall(r"[{}()]", re.sub(r'"(?:\\.|[^"\\])*"|#.*', "", text))
     depths = itertools.accumulate(1 if bracket in "{(" else -1 for bracket in brackets)

@@ -1,6 +1,7 @@
 """All-or-nothing saving: write a draft near the destination, check it, then rename it there."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from qwright.graph.encode import encode
 from qwright.graph.load import Source
-from qwright.graph.parse import TEXT_SUFFIXES
+from qwright.graph.parse import is_text
 from qwright.graph.skeleton import Skeleton
 from qwright.report import InputError
 
@@ -32,9 +33,8 @@ class Draft:
     def written(self) -> Path:
         """The draft's model file, which is written the first time that it is asked for."""
         if not self.path.exists():
-            with writing(self.path):
-                for path, content in self._files.items():
-                    content.write(path)
+            for path, content in self._files.items():
+                content.write(path)
         return self.path
 
     def discard(self) -> None:
@@ -74,15 +74,17 @@ class Draft:
 
 
 def check_destination(destination: Path, source: Source) -> None:
-    if destination.suffix in TEXT_SUFFIXES:
+    if is_text(destination):
         raise InputError(
             f"Cannot write {destination}: ONNX's text printer loses data. Name the output *.onnx."
         )
+    # Only the model that owns a sidecar may replace it.
+    itself = source.file is None or _entry(destination) == _entry(source.file)
     for path in (destination, sidecar_of(destination)):
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a folder or a device. Name a file, such as model.onnx.")
-        itself = source.file is None or _entry(destination) == _entry(source.file)
-        if not itself and _entry(path) in source.sidecars:
+        with writing(path):
+            if path.exists() and not path.is_file():
+                raise _not_a_file(path)
+        if path.resolve() in source.sidecars and (path == destination or not itself):
             raise InputError(f"{path} holds the input model's weights. Choose another output name.")
 
 
@@ -92,11 +94,19 @@ def scratch_folder(destination: Path | None) -> Iterator[Path]:
 
     Making it is also the proof that the destination can be written.
     """
-    with writing(destination or Path(tempfile.gettempdir())):
-        near = destination and next(p for p in destination.absolute().parents if p.exists())
+    if destination and not destination.name:
+        raise _not_a_file(destination)
+    place = destination or Path(tempfile.gettempdir())
+    with writing(place):
+        near = destination and next(p for p in place.absolute().parents if os.path.lexists(p))
         folder = tempfile.TemporaryDirectory(".draft", ".qwright-", near)
     with folder as name:
-        yield Path(name)
+        try:
+            yield Path(name)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise _cannot_write(place, error) from error
+            raise
 
 
 @contextlib.contextmanager
@@ -104,10 +114,18 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {path}: {error.strerror or error}."
-            " Choose a folder that you can write to and that has room."
-        ) from error
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot write to {path}: {error.strerror or error}."
+        " Choose a folder that you can write to and that has room."
+    )
+
+
+def _not_a_file(path: Path) -> InputError:
+    return InputError(f"{path} is a folder or a device. Name a file, such as model.onnx.")
 
 
 def _entry(path: Path) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, MutableSequence
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import Message
 
 from qwright.graph.walk import proto_graphs, proto_subgraphs
 from qwright.report import InputError, listed
@@ -33,6 +34,7 @@ def validate(model: onnx.ModelProto) -> None:
         raise invalid("it names no opset, so it may be cut off")
     if any(depth > MAX_NESTING for _, depth in proto_graphs(model)):
         raise too_deep()
+    _check_fields(model)
     _check_calls(model)
     undefined = _sort_graph(model.graph)
     for function in model.functions:
@@ -63,12 +65,30 @@ def check_length(tensor: onnx.TensorProto, length: int) -> None:
 def check_inline_data(tensor: onnx.TensorProto) -> None:
     if tensor.HasField("raw_data"):
         check_length(tensor, len(tensor.raw_data))
-    elif tensor.data_type != onnx.TensorProto.STRING:
+        return
+    if tensor.data_type == onnx.TensorProto.STRING:
+        filled = len(tensor.string_data) == math.prod(tensor.dims)
+    else:
         stored_size(tensor)
         try:
-            onnx.numpy_helper.to_array(tensor)
-        except ValueError as error:
-            raise invalid(f"the values of tensor '{tensor.name}' do not fill its shape") from error
+            filled = onnx.numpy_helper.to_array(tensor).shape == tuple(tensor.dims)
+        except ValueError:
+            filled = False
+    if not filled:
+        raise invalid(f"the values of tensor '{tensor.name}' do not fill its shape")
+
+
+def _check_fields(message: Message) -> None:
+    """Protobuf reads these faults without a word, but they cannot be written back."""
+    if isinstance(message, onnx.AttributeProto) and not message.type:
+        raise invalid(f"attribute {message.name!r} has no type")
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
+            for item in value if field.is_repeated else (value,):
+                if isinstance(item, bytes):
+                    raise invalid(f"the {field.name} {item[:40]!r} is not UTF-8 text")
+                if not isinstance(item, str):
+                    _check_fields(item)
 
 
 def _sort_graph(graph: onnx.GraphProto) -> list[str]:

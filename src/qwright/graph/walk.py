@@ -79,6 +79,12 @@ def proto_graphs(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto, int]
         pending += [(g, depth + 1) for node in graph.node for g in proto_subgraphs(node)]
 
 
+def proto_bodies(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """All that holds nodes. The caller may edit each before the next."""
+    yield from model.functions
+    yield from (graph for graph, _ in proto_graphs(model))
+
+
 def proto_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     graphs = [graph for graph, _ in proto_graphs(model)]
     for graph in graphs:
@@ -90,6 +96,20 @@ def proto_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                     yield attribute.t
                 elif attribute.type == onnx.AttributeProto.TENSORS:
                     yield from attribute.tensors
+
+
+def inline_only_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The parts of sparse tensors and functions' defaults, which `proto_tensors` leaves out."""
+    graphs = [graph for graph, _ in proto_graphs(model)]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
+    attributes = [a for body in proto_bodies(model) for node in body.node for a in node.attribute]
+    for attribute in (*defaults, *attributes):
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        sparse += attribute.sparse_tensors
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+    yield from (tensor for default in defaults for tensor in (default.t, *default.tensors))
 
 
 def proto_subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

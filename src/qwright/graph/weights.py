@@ -39,10 +39,17 @@ class WeightFile:
                     return np.fromfile(file, np.uint8, length, offset=offset)
         except FileNotFoundError:
             pass
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {self.path}: {error.strerror}. Check the file."
+            ) from error
         raise InputError(
             f"{self.path} holds this model's weights, but has changed or gone since the model was"
             " loaded. Load the model again."
         )
+
+    def require_unchanged(self) -> None:
+        self.read(0, 0)
 
 
 class StoredTensor(ir.LazyTensor):

@@ -11,7 +11,8 @@ GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProt
 THIS_FILE = "\0"  # the location of a weight inside the model's own file; no path holds a NUL
 
 _ROUTES = {  # the fields of each message that lead to tensors
-    "model": {GRAPH: "graph"},
+    "model": {GRAPH: "graph", 25: "function"},
+    "function": {7: "node"},
     "graph": {1: "node", INITIALIZER: "tensor"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qwright.graph.load import Source, open_model
 from qwright.graph.save import Draft, check_destination, scratch_folder, sidecar_of
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.weights import StoredTensor
+from qwright.graph.weights import StoredTensor, WeightFile
 from qwright.report import Report
 
 
@@ -18,12 +18,13 @@ class Result:
     def __init__(self, model: ir.Model | None, report: Report, source: Source | Path) -> None:
         self.report = report
         self._model = model
-        self._origin = source.absolute() if isinstance(source, Path) else source
+        self._origin = WeightFile.at(source) if isinstance(source, Path) else source
 
     @property
     def _source(self) -> Source:
-        if isinstance(self._origin, Path):
-            self._origin = open_model(self._origin)
+        if isinstance(self._origin, WeightFile):
+            self._origin.require_unchanged()
+            self._origin = open_model(self._origin.path)
         return self._origin
 
     @property
@@ -42,4 +43,4 @@ class Result:
             replaced = {destination.resolve(), sidecar_of(destination).resolve()}
             Draft(skeleton, scratch / destination.name, external=external).commit(destination)
         if read_from & replaced:
-            self._model, self._origin = None, destination.absolute()
+            self._model, self._origin = None, WeightFile.at(destination)

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +63,7 @@ def _read_npz(path: Path) -> dict[str, Array]:
     try:
         with np.load(path) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, its codecs and NumPy's header parser share no other base
         raise InputError(f"Cannot read {path}: {brief(error)}. {way_out}") from error
 
 
@@ -84,29 +83,41 @@ class _Fitter:
         # A single value, such as a speed or a flag, serves every sample.
         shared = {name for name, samples in pieces.items() if len(samples) == 1 == samples[0].size}
         if any(found != count for name, found in counts.items() if name not in shared):
-            try:
-                return [self.fit(stacked, origin)]
-            except InputError:
-                raise self.misfit(f"The sample counts in {origin} differ: {counts}") from None
+            return [self._as_one_sample(stacked, origin, counts)]
         return [
             self.fit({n: s[0 if n in shared else i] for n, s in pieces.items()}, origin)
             for i in range(count)
         ]
+
+    def _as_one_sample(self, given: Mapping[str, Any], origin: str, counts: dict[str, int]) -> Feed:
+        """Arrays of different lengths may be one sample, unless the model ties the lengths."""
+        differ = self.misfit(f"The sample counts in {origin} differ: {counts}")
+        try:
+            feed = self.fit(given, origin)
+        except InputError:
+            raise differ from None
+        lengths: dict[str, int] = {}
+        for name, array in feed.items():
+            shape = self._inputs[name].shape
+            symbol = getattr(shape[0], "value", None) if shape else None
+            if symbol and lengths.setdefault(symbol, len(array)) != len(array):
+                raise differ
+        return feed
 
     def _samples(self, name: str, stacked: Any, origin: str) -> list[Array]:
         array, shape = self._array(name, stacked, origin), self._inputs[name].shape
         if array.ndim == 0:
             return [array]
         if shape is not None and array.ndim == len(shape) + 1:
-            return [array[index, ...] for index in range(len(array))]
-        batch = (fixed_size(shape[0]) if shape else None) or 1
-        samples = [array[start : start + batch] for start in range(0, len(array), batch)]
+            batch, samples = 1, [array[index, ...] for index in range(len(array))]
+        else:
+            batch = (fixed_size(shape[0]) if shape else None) or 1
+            samples = [array[start : start + batch] for start in range(0, len(array), batch)]
         if samples and not _fits(samples[0], shape):
             raise self.misfit(f"'{name}' in {origin} has the shape {list(array.shape)}")
         if len(array) % batch:
-            self.notes[f"The last samples do not fill a batch of {batch}, and were left out."] = (
-                None
-            )
+            note = f"The last samples do not fill a batch of {batch}, and were left out."
+            self.notes[note] = None
             samples.pop()
         return samples
 
@@ -141,8 +152,11 @@ class _Fitter:
         if not _fits(array, wanted.shape):
             raise self.misfit(f"'{name}' in {origin} has the shape {list(np.shape(given))}")
         converted = _convert(array, wanted.type.dtype)
+        fault = f"'{name}' in {origin} has the type {array.dtype}"
         if converted is None:
-            raise self.misfit(f"'{name}' in {origin} has the type {array.dtype}")
+            raise self.misfit(fault)
+        if _overflowed(array, converted):
+            raise self.misfit(f"{fault}, with values that {converted.dtype} cannot hold")
         return converted
 
 
@@ -156,13 +170,24 @@ def _fits(array: Array, shape: ir.Shape | None) -> bool:
 
 
 def _convert(array: Array, dtype: ir.DataType) -> Array | None:
-    """Floats convert to floats, and integers to integers that hold them. Nothing else does."""
+    """Floats convert to floats, and integers to integers. Nothing else does."""
     if array.dtype == dtype.numpy():
         return array
     if dtype == ir.DataType.STRING:
         return array.astype(str).astype(object) if array.dtype.kind in "SU" else None
-    if array.dtype.kind not in ("f" if dtype.is_floating_point() else "biu"):
+    if not (_is_float(array) if dtype.is_floating_point() else array.dtype.kind in "biu"):
         return None
     with np.errstate(over="ignore"):
-        converted = array.astype(dtype.numpy())
-    return converted if dtype.is_floating_point() or (converted == array).all() else None
+        return array.astype(dtype.numpy())
+
+
+def _is_float(array: Array) -> bool:
+    return "float" in array.dtype.name  # ml_dtypes' floats are not of kind "f"
+
+
+def _overflowed(array: Array, converted: Array) -> bool:
+    if converted is array or converted.dtype == object:
+        return False
+    if _is_float(array):
+        return bool((np.isfinite(array) & ~np.isfinite(converted)).any())
+    return bool((converted != array).any())
