@@ -1,6 +1,7 @@
 """What a node is, and the traits that several parts of qwright ask about."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from qwright.report import InputError
 
 MICROSOFT = "com.microsoft"
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
 MOVES_DATA = frozenset(
     {
@@ -79,7 +81,23 @@ def reader_count(value: ir.Value) -> int:
     return len(value._uses)  # `uses()` copies them all, which is quadratic on a shared value
 
 
-def is_understood(node: ir.Node) -> bool:
+def nodes_run_by(node: ir.Node, functions: Functions) -> Iterator[ir.Node]:
+    """The node, and those in its subgraphs and in the functions called, each function once."""
+    pending, called = [node], set()
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += (inner for graph in subgraphs(node) for inner in graph)
+        if (name := node.op_identifier()) in functions and name not in called:
+            called.add(name)
+            pending += functions[name].graph
+
+
+def is_understood(node: ir.Node, functions: Functions) -> bool:
     """Whether the node is known to do nothing but compute its outputs."""
-    known = node.domain == MICROSOFT or onnx.defs.has(node.op_type, node.domain)
-    return known and all(is_understood(n) for graph in subgraphs(node) for n in graph)
+    return all(
+        n.domain == MICROSOFT
+        or onnx.defs.has(n.op_type, n.domain)
+        or n.op_identifier() in functions
+        for n in nodes_run_by(node, functions)
+    )

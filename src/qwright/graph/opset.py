@@ -2,7 +2,7 @@
 
 import onnx
 import onnx_ir as ir
-from onnx import version_converter
+from onnx import inliner, version_converter
 
 from qwright.graph.skeleton import Skeleton
 from qwright.report import InputError, brief
@@ -14,11 +14,15 @@ def opset_of(model: ir.Model) -> int:
 
 def convert_opset(model: ir.Model, version: int) -> ir.Model:
     skeleton = Skeleton.of(model)
+    result = skeleton.copy_of_proto()
     try:
-        converted = version_converter.convert_version(skeleton.proto, version)
+        if result.functions:  # the converter would leave their bodies at the old version
+            result = inliner.inline_local_functions(result)
+        converted = version_converter.convert_version(result, version)
     except (
         version_converter.ConvertError,
         onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
         RuntimeError,
     ) as error:
         raise InputError(
@@ -26,7 +30,6 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
             f" Export it with opset {version}."
         ) from error
     # The converter rebuilds the graph and forgets the rest, so take nothing else from it.
-    result = skeleton.copy_of_proto()
     for field in ("node", "initializer", "value_info"):
         result.graph.ClearField(field)
         getattr(result.graph, field).extend(getattr(converted.graph, field))

@@ -1,12 +1,10 @@
 """Which values differ from one run to the next."""
 
-from collections.abc import Mapping
-
 import onnx_ir as ir
 
 from qwright.graph.constants import constant
-from qwright.graph.operators import MICROSOFT, operand
-from qwright.graph.walk import reads, subgraphs
+from qwright.graph.operators import MICROSOFT, Functions, nodes_run_by, operand
+from qwright.graph.walk import reads
 
 _RANDOM = frozenset(
     {
@@ -21,16 +19,17 @@ _RANDOM = frozenset(
 )
 
 
-def is_random(node: ir.Node, functions: Mapping[ir.OperatorIdentifier, ir.Function]) -> bool:
+def is_random(node: ir.Node, functions: Functions) -> bool:
     """Whether the node draws random numbers, itself or in a subgraph or a called function."""
+    return any(map(_draws, nodes_run_by(node, functions)))
+
+
+def _draws(node: ir.Node) -> bool:
     name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     if name == "Dropout" and (training := operand(node, 2)) is not None:
         mode = constant(training)
         return mode is None or bool(mode.any())
-    bodies = subgraphs(node)
-    if (function := functions.get(node.op_identifier())) is not None:
-        bodies.append(function.graph)
-    return name in _RANDOM or any(is_random(n, functions) for body in bodies for n in body)
+    return name in _RANDOM
 
 
 def random_values(model: ir.Model) -> dict[ir.Value, ir.Node]:

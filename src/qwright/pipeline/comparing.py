@@ -10,7 +10,7 @@ from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
 from qwright.pipeline.job import Job, start
 from qwright.report import InputError, Report, Status, listed, progress
-from qwright.runtime.data import DataLike, describe
+from qwright.runtime.data import DataLike, describe, fixed_size
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.verification.latency import median_milliseconds
 
@@ -19,7 +19,8 @@ def compare(a: ModelLike, b: ModelLike, *, data: DataLike | None = None) -> Repo
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on."""
     with start(a, None, data) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
-        reference = first.reference(optimized=True)
+        _adopt_fixed_sizes(first.model, second.model)
+        reference = first.reference(optimized=True, inputs_for=first.model)
         _leave_out_what_differs(first, second)
         report = Report(
             "compare",
@@ -59,6 +60,16 @@ def _require_common_interface(a: ir.Model, b: ir.Model) -> None:
             f"The models' {kind} differ: the first has {first}, and the second {second}."
             " Compare two versions of one model."
         )
+
+
+def _adopt_fixed_sizes(a: ir.Model, b: ir.Model) -> None:
+    """Generated inputs must suit both models, and the second may fix what the first leaves open."""
+    shapes = {value.name: value.shape for value in b.graph.inputs}
+    for value in a.graph.inputs:
+        own, other = value.shape, shapes.get(value.name)
+        if own is not None and other is not None and len(own) == len(other):
+            pairs = zip(own, other, strict=True)
+            value.shape = ir.Shape([fixed_size(x) or fixed_size(y) or x for x, y in pairs])
 
 
 def _leave_out_what_differs(first: Job, second: Job) -> None:

@@ -56,11 +56,12 @@ class Job:
         """A file that ONNX Runtime can load the original from."""
         return self.source.file or self.draft(self.source.skeleton).written()
 
-    def reference(self, *, optimized: bool) -> Reference:
+    def reference(self, *, optimized: bool, inputs_for: ir.Model | None = None) -> Reference:
         """Ask before the work starts: inputs that do not fit are found here."""
         if optimized not in self._references:
+            model = self.source.load() if inputs_for is None else inputs_for
             self._references[optimized] = Reference(
-                self.original, self.source.load(), self.data, self.scratch, optimized=optimized
+                self.original, model, self.data, self.scratch, optimized=optimized
             )
         return self._references[optimized]
 

@@ -12,7 +12,7 @@ from qwright.quantization.rounding import symmetric_int8
 from qwright.rewrite.editor import Editor
 from qwright.targets import Scheme
 
-OPSET_NEEDED = {Scheme.DYNAMIC_INT8: 11, Scheme.INT8_TABLE: 7}
+OPSET_NEEDED = {Scheme.DYNAMIC_INT8: 11, Scheme.INT8_TABLE: 9}  # 9: integer Constants
 _FLOAT = ir.DataType.FLOAT
 
 

@@ -3,15 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import attribute, operator, required
-from qwright.graph.walk import label
-from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
+from qwright.graph.walk import all_graphs, label, values_of
 from qwright.kernels.formats import Array
+from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
 from qwright.quantization.smoothing import smoothing_factors
 from qwright.report import Change, Decline, Fidelity
 from qwright.targets import Scheme, Target
@@ -31,6 +32,7 @@ class Choice:
 @dataclass(frozen=True)
 class Plan:
     choices: list[Choice]
+    weight_bytes: int  # of the whole model, with the layers that are quantized already
 
     def converted(self) -> list[Choice]:
         return [choice for choice in self.choices if choice.refusal is None]
@@ -51,7 +53,7 @@ class Plan:
     def share_needing_data(self) -> float:
         """Of the weights' bytes."""
         waiting = [choice.layer for choice in self.choices if choice.refusal == NEEDS_DATA]
-        return _bytes(waiting) / max(1, _bytes([choice.layer for choice in self.choices]))
+        return _bytes(waiting) / max(1, self.weight_bytes)
 
 
 def make_plan(model: ir.Model, target: Target, keep: Sequence[re.Pattern[str]]) -> Plan:
@@ -65,7 +67,23 @@ def make_plan(model: ir.Model, target: Target, keep: Sequence[re.Pattern[str]]) 
         # Smoothing changes the weight, so a shared one could no longer be stored once.
         smooth = not refusal and scheme is Scheme.DYNAMIC_INT8 and readers[layer.stored] == 1
         choices.append(Choice(layer, scheme, refusal, _smoothing(layer) if smooth else None))
-    return Plan(choices)
+    converted = {choice.layer.node for choice in choices if choice.refusal is None}
+    for index, choice in enumerate(choices):
+        is_table = choice.scheme is Scheme.INT8_TABLE and choice.refusal is None
+        if is_table and _is_read_in_float(choice.layer.stored, converted):
+            refusal = "its table is also read in float, so the file would grow"
+            choices[index] = replace(choice, refusal=refusal)
+    tensors = (constant_tensor(value) for graph in all_graphs(model) for value in values_of(graph))
+    return Plan(choices, sum(tensor.nbytes for tensor in tensors if tensor is not None))
+
+
+def _is_read_in_float(weight: ir.Value, converted: set[ir.Node]) -> bool:
+    return weight.is_graph_output() or any(
+        _is_read_in_float(node.outputs[0], converted)
+        if operator(node) in ("Identity", "Transpose")
+        else node not in converted
+        for node in weight.consumers()
+    )
 
 
 def _smoothing(layer: Layer) -> Array | None:

@@ -20,7 +20,8 @@ def symmetric_int8(weight: Array, axis: int, pair_limit: int | None) -> QuantPar
         pairs = np.add(rows[:-1:2], rows[1::2], dtype=FLOAT32)
         # Rounding adds at most one half to each of the two.
         scale = np.maximum(scale, _largest_magnitude(pairs) / (pair_limit - 1))
-    scale = np.maximum(scale, np.finfo(FLOAT32).tiny)
+    # Any scale suits a channel of zeros, but a tiny one makes subnormal products, which are slow.
+    scale = np.where(scale > 0, np.maximum(scale, np.finfo(FLOAT32).tiny), FLOAT32.type(1))
     return QuantParams(scale, np.zeros(scale.shape, np.int8), axis)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import attribute, operand, producer, required
+from qwright.graph.operators import operand, producer, required
 from qwright.kernels.formats import FLOAT32, Array
 
 _WORTH_A_MUL = 2.0  # how much louder than the typical channel the loudest must be

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import is_overridable
 from qwright.graph.names import Names
-from qwright.graph.operators import is_read, is_understood, reader_count, required
+from qwright.graph.operators import DQ, Q, is_read, is_understood, producer, reader_count, required
 from qwright.graph.qdq import quant_params
 from qwright.graph.walk import graphs_under, nodes_under, subgraphs
 from qwright.graph.weights import BIG
@@ -48,7 +48,14 @@ class Editor:
     def params(self, node: ir.Node) -> QuantParams | None:
         """The parameters of a Q or DQ, if they are constant."""
         data = required(node)
-        return quant_params(node, self.shapes.dtype(data), self.shapes.rank(data))
+        dtype, rank = self.shapes.dtype(data), self.shapes.rank(data)
+        # Inference may know nothing of a new or contrib node, but a Q or DQ speaks for itself.
+        if dtype is None and (q := producer(data, Q)) and (params := quant_params(q, None, None)):
+            dtype = ir.DataType.from_numpy(params.storage)
+        while rank is None and (step := producer(data, Q, DQ)):
+            data = required(step)
+            rank = self.shapes.rank(data)
+        return quant_params(node, dtype, rank)
 
     def is_erased(self, node: ir.Node) -> bool:
         return node.graph is None or node in self._erased
@@ -150,7 +157,8 @@ class Editor:
             value = pending.pop()
             node = value.producer()
             if node is not None and not self.is_erased(node):
-                if not any(map(is_read, node.outputs)) and is_understood(node):
+                is_dead = not any(map(is_read, node.outputs))
+                if is_dead and is_understood(node, self.model.functions):
                     pending += self._detach(node)
                 elif reader_count(value) <= _FEW_READERS:  # a rule may now find it unshared
                     self.touched += [node, *value.consumers()]

@@ -1,6 +1,7 @@
 """Sizes to give a model's symbolic dims when there is no data to say what they should be."""
 
 import enum
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ class Role(enum.Enum):
     PIXELS = enum.auto()
     PAST = enum.auto()  # the tokens in a decoder's cache
     TOTAL = enum.auto()  # those and the new ones together
+    HEAD = enum.auto()  # the width of an attention head, which some caches leave open
     LENGTH = enum.auto()
 
 
@@ -43,6 +45,7 @@ _GUESSES = (
     _Guess(batch=(2, 3), length=(2, 3), pixels=(2, 3), past=(2, 3)),
     _Guess(batch=(1, 1), length=(1, 1), pixels=(1, 1), past=(1, 1)),
 )
+_HEAD_SIZES = (64, 128, 96, 80, 256, 32, 16)
 
 
 def dims_of(value: ir.Value) -> Dims:
@@ -62,20 +65,22 @@ def roles_of(inputs: Sequence[ir.Value]) -> dict[str, Role]:
         dims = dims_of(value)
         for axis, dim in enumerate(dims):
             if isinstance(dim, str) and dim not in roles:
-                roles[dim] = _role(value, dim, axis, len(dims), has_cache)
+                roles[dim] = _role(value, dim, axis, has_cache)
     return roles
 
 
 def guesses(roles: dict[str, Role], second: bool) -> Iterator[dict[str, int]]:
     """Sizes by symbol, most plausible first, for the first or the second of two samples."""
     lengths = [symbol for symbol, role in roles.items() if role is Role.LENGTH]
-    for guess in _GUESSES:
+    heads = _HEAD_SIZES if Role.HEAD in roles.values() else _HEAD_SIZES[:1]
+    for guess, head in itertools.product(_GUESSES, heads):
         by_role = {
             Role.BATCH: guess.batch[second],
             Role.CHANNELS: 3,
             Role.PIXELS: guess.pixels[second],
             Role.PAST: guess.past[second],
             Role.TOTAL: guess.past[second] + guess.length[second],
+            Role.HEAD: head,
             Role.LENGTH: guess.length[second],
         }
         sizes = {symbol: by_role[role] for symbol, role in roles.items()}
@@ -90,13 +95,15 @@ def _is_cache(value: ir.Value) -> bool:
     return len(dims_of(value)) >= 3 and bool(re.search("past|cache", str(value.name).lower()))
 
 
-def _role(value: ir.Value, symbol: str, axis: int, rank: int, has_cache: bool) -> Role:
+def _role(value: ir.Value, symbol: str, axis: int, has_cache: bool) -> Role:
+    dims = dims_of(value)
+    rank = len(dims)
     if "batch" in symbol.lower() or (axis == 0 and rank > 1):
         return Role.BATCH
     if "channel" in symbol.lower():
         return Role.CHANNELS
     if _is_cache(value):
-        return Role.PAST
+        return Role.HEAD if axis == 3 and isinstance(dims[2], str) else Role.PAST
     if has_cache and is_mask(value):
         return Role.TOTAL
     return Role.PIXELS if rank == 4 else Role.LENGTH

@@ -23,6 +23,7 @@ class Meter:
         self.dtype: DType | None = None
         self.size = 0
         self.finite = 0  # values of the reference that could show an error
+        self.differing = 0
         self._identical = True
         self._mismatch: str | None = None
         self._new_non_finite = 0
@@ -60,6 +61,9 @@ class Meter:
             )
             self.finite += int(np.isfinite(a).sum())
             self._new_non_finite += int((~np.isfinite(b) & ~both_nan & (a != b)).sum())
+            self.differing += int(((a != b) & ~both_nan).sum())
+            if (~np.isfinite(a) & np.isfinite(b)).any():
+                self._largest = math.inf
             finite = np.isfinite(a) & np.isfinite(b)
             a, b = a[finite], b[finite]
             error = a - b
@@ -72,7 +76,7 @@ class Meter:
     def within_rounding(self) -> bool:
         error = self.error()
         floor = ROUNDING_FLOOR_DB.get("" if self.dtype is None else self.dtype.name)
-        sound = error.mismatch is None and not error.new_non_finite
+        sound = math.isfinite(error.max_abs_error) and not error.new_non_finite
         return error.identical or (sound and floor is not None and error.sqnr_db >= floor)
 
     def error(self) -> OutputError:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import operator
+from qwright.graph.operators import Functions, nodes_run_by, operator
 from qwright.graph.randomness import random_values
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import nodes_under, subgraphs, values_of
+from qwright.graph.walk import subgraphs, values_of
 from qwright.runtime.session import Feed, Session
 from qwright.verification.measures import Meter
 
@@ -52,7 +52,9 @@ def judge_rewritten(
             if name in found:
                 meter.add(expected[name], found[name])
     short = [m for m in meters.values() if not _acceptable(m, producers.get(m.name))]
-    hidden = [meter for meter in short if _holds_quantizer(producers.get(meter.name))]
+    hidden = [
+        meter for meter in short if _holds_quantizer(producers.get(meter.name), after.functions)
+    ]
     return [meter for meter in short if meter not in hidden], hidden
 
 
@@ -93,11 +95,12 @@ def _session(model: ir.Model, path: Path) -> Session:
 
 
 def _acceptable(meter: Meter, node: ir.Node | None) -> bool:
-    """A quantizer whose own input was rewritten may land one step away."""
-    error = meter.error()
-    return meter.within_rounding() or (operator(node) in _STEPS and error.max_abs_error <= 1)
+    """A quantizer whose own input was rewritten may land one step away, now and then."""
+    gives_codes = operator(node) in _STEPS and meter.dtype is not None and meter.dtype.kind != "f"
+    flips = meter.error().max_abs_error <= 1 and meter.differing <= 1 + meter.size / 4
+    return meter.within_rounding() or (gives_codes and flips)
 
 
-def _holds_quantizer(node: ir.Node | None) -> bool:
-    graphs = [] if node is None else subgraphs(node)
-    return any(operator(inner) in _STEPS for graph in graphs for inner in nodes_under(graph))
+def _holds_quantizer(node: ir.Node | None, functions: Functions) -> bool:
+    nodes = () if node is None else nodes_run_by(node, functions)
+    return any(inner is not node and inner.op_type in _STEPS for inner in nodes)

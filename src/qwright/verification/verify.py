@@ -94,7 +94,8 @@ class Verifier:
         for meter in hidden:
             verdict.record.status = Status.PARTIAL
             verdict.record.unchecked.append(
-                f"'{meter.name}' comes from a subgraph in which a quantizer may magnify rounding."
+                f"'{meter.name}' comes from a subgraph or function in which a quantizer may"
+                " magnify rounding."
             )
         verdict.notes.append(
             "The outputs differ by more than rounding, because later nodes magnify it. The"

@@ -14,7 +14,7 @@ def remove_dead_node(node: ir.Node, edit: Editor) -> Outcome:
     """Remove a node whose outputs nothing reads."""
     if any(map(is_read, node.outputs)):
         return None
-    if not is_understood(node) and node.op_identifier() not in edit.model.functions:
+    if not is_understood(node, edit.model.functions):
         return Declined("a custom operator may do more than compute its outputs")
     edit.erase(node)
     return None
