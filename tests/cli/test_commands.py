@@ -82,6 +82,7 @@ RULE = all_rules()[0].name
     [
         ("optimize absent.onnx -o o.onnx --json", "does not exist"),
         ("optimize 'a\nb\nc' -o o.onnx", r"a\nb\nc"),
+        ("optimize ~absent.onnx -o o.onnx", "does not exist"),
         ("optimize m.onnx", "--output"),
         ("optimize m.onnx -o new/", "folder"),
         ("optimise m.onnx", "optimize"),

@@ -17,8 +17,9 @@ from qwright.cli.running import BAD_INPUT, Presentation, print_error
 class _Commands(TyperGroup):
     def main(self, *args: Any, **options: Any) -> Any:
         """A usage error is one line, like every other."""
+        options["standalone_mode"] = False
         try:
-            sys.exit(super().main(*args, **options | {"standalone_mode": False}))
+            sys.exit(super().main(*args, **options))
         except typer.TyperException as error:
             print_error(f"{error.format_message().rstrip('.')}. See --help.".replace("?.", "?"))
             sys.exit(BAD_INPUT)

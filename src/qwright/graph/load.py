@@ -35,6 +35,10 @@ class Source:
             raise invalid(brief(error)) from error
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on a file named ~draft.onnx)
+
+
 def open_model(model: ModelLike) -> Source:
     if isinstance(model, ir.Model):
         return _from_ir(model)
@@ -48,7 +52,7 @@ def open_model(model: ModelLike) -> Source:
         )
     name = os.fspath(model)
     remote = hub.HubFile.named(name) if name.startswith(hub.PREFIX) else None
-    path = remote.download() if remote else Path(name).expanduser()
+    path = remote.download() if remote else user_path(name)
     proto = parse(path)
     validate(proto)
     sidecars = _Sidecars(path, remote)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.load import user_path
 from qwright.graph.walk import required_inputs
 from qwright.kernels.formats import Array
 from qwright.report import InputError, brief, listed
@@ -28,7 +29,7 @@ def read_data(data: DataLike, model: ir.Model) -> Data:
     """In an `.npz` or a dict, axis 0 holds the samples. In a list of dicts, each is a sample."""
     fitter = _Fitter(model)
     if isinstance(data, str | os.PathLike):
-        feeds = fitter.split(_read_npz(Path(data).expanduser()), os.fspath(data))
+        feeds = fitter.split(_read_npz(user_path(data)), os.fspath(data))
     elif isinstance(data, Mapping):
         feeds = fitter.split(data, "the data")
     elif isinstance(data, Iterable):
