@@ -99,6 +99,18 @@ def test_broadcast_and_memory_mapped_arrays(tmp_path):
     assert (quantize_linear(rows, 0.5) == 2 * rows).all()
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(("width", "block"), [(64, 0), (67, 0), (128, 32), (128, 33), (67, 64)])
+def test_writing_past_the_cache_at_any_alignment(monkeypatch, offset, width, block):
+    monkeypatch.setattr("qwright.kernels.linear.LARGER_THAN_CACHE", 0)
+    codes = np.random.default_rng(0).integers(256, size=(9, width)).astype("uint8")
+    scale = np.full((9, -(-width // block)) if block else width, 0.5, "f")
+    out = np.zeros(codes.size + offset, "f")[offset:].reshape(codes.shape)
+    assert (
+        dequantize_linear(codes, scale, block_size=block, out=out, threads=1) == codes / 2
+    ).all()
+
+
 def test_out_may_overlap_the_input():
     memory = np.zeros(400, "f")
     codes = memory.view("uint8")[:400]

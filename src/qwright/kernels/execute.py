@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     out: str = ""
     precision: str = ""
     saturate: bool = True
+    past_cache: bool = False  # write straight to memory, without first reading what is replaced
 
 
 Formula = Callable[[Kernel, Array, Array, Array | None, Array], None]
@@ -123,7 +124,8 @@ def convert(
             return
         dense = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
         nest, (scales, *zeros) = _with_long_runs(tile.nest(), [scales, *zeros])
-        run(kernel, nest, source, scales, zeros[0] if zeros else scales, dense)
+        variant = kernel if dense is target else kernel._replace(past_cache=False)
+        run(variant, nest, source, scales, zeros[0] if zeros else scales, dense)
         if dense is not target:
             target[...] = dense
 

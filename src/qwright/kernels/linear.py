@@ -8,6 +8,7 @@ from qwright.kernels.formats import (
     E8M0,
     FLOAT32,
     FLOAT64,
+    FLOAT_STORAGE,
     FORMATS,
     INT32,
     REAL,
@@ -21,6 +22,8 @@ from qwright.kernels.formats import (
 )
 from qwright.kernels.layout import Layout
 from qwright.kernels.ranges import value_range
+
+LARGER_THAN_CACHE = 1 << 25  # bytes
 
 
 def quantize_linear(
@@ -79,8 +82,10 @@ def dequantize_linear(
     if dtype is None:
         dtype = FLOAT32 if scale.dtype == E8M0 else scale.dtype
     layout = Layout.of_scale(x.shape, scale.shape, axis, block_size)
+    # A new array's pages are in the cache already, because the system has just cleared them.
+    past_cache = isinstance(out, np.ndarray) and out.nbytes >= LARGER_THAN_CACHE
     out = _result(out, x, require_type("the result", dtype, REAL))
-    kernel = Kernel("dequantize", *_names(x, scale, zero_point, out))
+    kernel = Kernel("dequantize", *_names(x, scale, zero_point, out), past_cache=past_cache)
     convert(kernel, _dequantize, layout, x, scale, zero_point, out, threads)
     return out
 
@@ -140,7 +145,8 @@ def _zero_point(given: npt.ArrayLike | None, scale: Array, storage: DType) -> Ar
         raise ValueError(f"zero_point has type {zero_point.dtype}, but the codes have {storage}")
     if zero_point.shape != scale.shape and not zero_point.size == scale.size == 1:
         raise ValueError(f"zero_point has shape {zero_point.shape}, but scale has {scale.shape}")
-    return zero_point
+    # A float zero point is nearly always 0, and costs as much to decode as the data itself.
+    return None if storage in FLOAT_STORAGE and not zero_point.view(UINT8).any() else zero_point
 
 
 def _result(out: Array | None, x: Array, dtype: DType) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite.ir import IntType
 
-from qwright.kernels.compiled.codecs import EXPONENT, load, rounded, store
+from qwright.kernels.compiled.codecs import EXPONENT, encode, load, load_data, rounded
 from qwright.kernels.compiled.lanes import F32, I32, Lanes
 from qwright.kernels.compiled.sweep import Accumulator, Sweep
 from qwright.kernels.execute import Kernel
@@ -24,7 +24,7 @@ def quantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out:
     if kernel.zero_point:
         zero = sweep.parameter(lambda place: load(place, zeros, kernel.zero_point))
     for place in sweep:
-        values = rounded(load(place, x, kernel.x), kernel.x, precision)
+        values = rounded(load_data(place, x, kernel.x), kernel.x, precision)
         steps = rounded(values / scale(place), FLOAT32.name, precision)
         if to_integers:
             steps = steps.call("rint")
@@ -32,7 +32,7 @@ def quantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out:
             steps += zero(place)
         elif kernel.zero_point:
             steps -= steps.like(0) - zero(place)  # unlike adding 0, this keeps the sign of -0
-        store(place, out, kernel.out, steps, kernel.saturate)
+        place.store(out, encode(steps, kernel.out, kernel.saturate))
 
 
 def dequantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out: Any) -> None:
@@ -40,10 +40,10 @@ def dequantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, ou
     if kernel.zero_point:
         zero = sweep.parameter(lambda place: load(place, zeros, kernel.zero_point))
     for place in sweep:
-        steps = load(place, x, kernel.x)
+        steps = load_data(place, x, kernel.x)
         if kernel.zero_point:
             steps -= zero(place)
-        store(place, out, kernel.out, steps * scale(place))
+        place.store(out, encode(steps * scale(place), kernel.out), past_cache=kernel.past_cache)
 
 
 def value_range(kernel: Kernel, sweep: Sweep, x: Any, lows: Any, highs: Any, counts: Any) -> None:
@@ -51,7 +51,7 @@ def value_range(kernel: Kernel, sweep: Sweep, x: Any, lows: Any, highs: Any, cou
     high = Accumulator(sweep, highs, F32, Lanes.at_least, -math.inf)
     count = Accumulator(sweep, counts, I32, Lanes.__add__, 0)
     for place in sweep:
-        values = load(place, x, kernel.x)
+        values = load_data(place, x, kernel.x)
         non_finite = (values.bits() & EXPONENT).compare("==", EXPONENT)
         low.add(place, values.unless(non_finite, math.inf))
         high.add(place, values.unless(non_finite, -math.inf))

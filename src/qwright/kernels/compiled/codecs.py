@@ -20,16 +20,17 @@ def load(place: Place, array: Any, name: str) -> Lanes:
     return _decode(place.load(array, 8 * np.dtype(name).itemsize), name)
 
 
-def store(place: Place, array: Any, name: str, values: Lanes, saturate: bool = False) -> None:
-    """Round to nearest even. Values for an integer format must be whole already."""
-    place.store(array, _encode(values, name, saturate))
+def load_data(place: Place, array: Any, name: str) -> Lanes:
+    """As `load`, from an array that is read once, front to back."""
+    place.prefetch(array, 8 * np.dtype(name).itemsize)
+    return load(place, array, name)
 
 
 def rounded(values: Lanes, source: str, name: str) -> Lanes:
     """Values that were read from the format `source`, at the precision of the format `name`."""
     if name in (source, FLOAT32.name):
         return values
-    return _decode(_encode(values, name, saturate=False), name)
+    return _decode(encode(values, name), name)
 
 
 def _decode(codes: Lanes, name: str) -> Lanes:
@@ -37,7 +38,8 @@ def _decode(codes: Lanes, name: str) -> Lanes:
     if dtype == FLOAT32:
         return codes.as_float()
     if dtype == FLOAT16 and _has_float16_instructions():
-        return codes.cast("bitcast", F16).cast("fpext", F32)
+        # The fence stops LLVM from narrowing what follows to float16, which it does lane by lane.
+        return codes.cast("bitcast", F16).cast("fpext", F32).call("arithmetic.fence")
     wide = codes.cast("zext", I32)
     if dtype == BFLOAT16:
         return (wide << 16).as_float()
@@ -54,7 +56,8 @@ def _decode(codes: Lanes, name: str) -> Lanes:
     return wide.cast("sitofp", F32)
 
 
-def _encode(values: Lanes, name: str, saturate: bool) -> Lanes:
+def encode(values: Lanes, name: str, saturate: bool = False) -> Lanes:
+    """Round to nearest even. Values for an integer format must be whole already."""
     dtype = np.dtype(name)
     if dtype == FLOAT32:
         return values.bits()

@@ -9,6 +9,9 @@ from numba.core import cgutils
 
 F32, F16, I32 = ir.FloatType(), ir.HalfType(), ir.IntType(32)
 
+CACHE_LINE, PREFETCH_DISTANCE, STREAM_ALIGNMENT = 64, 2048, 16  # bytes
+WIDEST = 32  # lanes
+
 Operand: TypeAlias = "Lanes | float"
 
 
@@ -129,5 +132,21 @@ class Place:
         address = self._address(array, ir.IntType(bits))
         return Lanes(self.builder, self.builder.load(address, align=1))
 
-    def store(self, array: Any, lanes: Lanes) -> None:
-        self.builder.store(lanes.value, self._address(array, lanes.value.type.element), align=1)
+    def prefetch(self, array: Any, bits: int) -> None:
+        """Ask for what lies well ahead, which one core's own prefetcher is slow to do. Past the
+        array's end it is harmless: a prefetch cannot fault.
+        """
+        builder, size = self.builder, self.width * bits // 8
+        address = builder.bitcast(self._address(array, ir.IntType(bits)), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        for offset in range(0, size if self.width == WIDEST else 0, CACHE_LINE):
+            ahead = builder.gep(address, [I32(PREFETCH_DISTANCE + offset)])
+            builder.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
+
+    def store(self, array: Any, lanes: Lanes, *, past_cache: bool = False) -> None:
+        element = lanes.value.type.element
+        store = self.builder.store(lanes.value, self._address(array, element), align=1)
+        if past_cache and self.width == WIDEST:
+            store.align = STREAM_ALIGNMENT
+            store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))

@@ -14,6 +14,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from qwright.kernels.compiled.bodies import BODIES
+from qwright.kernels.compiled.lanes import STREAM_ALIGNMENT
 from qwright.kernels.compiled.sweep import Sweep
 from qwright.kernels.execute import Kernel
 from qwright.kernels.formats import Array
@@ -27,6 +28,10 @@ _compiling = threading.Lock()
 
 def run(kernel: Kernel, nest: Nest, *arrays: Array) -> None:
     """Walk the data, two parameter arrays and the result. What is written must be contiguous."""
+    out = arrays[-1]
+    starts = (out.ctypes.data, *(n * out.itemsize for n in nest[1:4] if n < nest.size))
+    if any(start % STREAM_ALIGNMENT for start in starts):
+        kernel = kernel._replace(past_cache=False)
     with _compiling:
         loop = _compile(kernel, nest.row > 0)
     loop(*(np.ascontiguousarray(a).reshape(-1).view(np.uint8) for a in arrays), *nest)

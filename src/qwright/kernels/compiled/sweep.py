@@ -7,9 +7,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from qwright.kernels.compiled.lanes import Lanes, Place
+from qwright.kernels.compiled.lanes import WIDEST, Lanes, Place
 
-WIDTHS = (32, 8, 1)
+WIDTHS = (WIDEST, 8, 1)
 _ACCUMULATOR_WIDTH = 8
 
 
