@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
+
 from benchmarks import samples
 
 FOLDER = Path(__file__).parent.parent / "build" / "models"
@@ -144,6 +146,29 @@ def smollm2_int4(path):
 @built_once
 def smollm2_fp16(path):
     build_with_genai("fp16", "webgpu", path)
+
+
+def chain(nodes):
+    """About this many nodes, in blocks of shape arithmetic, layout changes and repeated Q/DQ."""
+    block = """
+        s{i} = Shape(x{i})
+        n{i} = Gather(s{i}, first)
+        t{i} = Concat<axis = 0>(n{i}, tail)
+        r{i} = Reshape(x{i}, t{i})
+        c{i} = Identity(r{i})
+        f{i} = Flatten(c{i})
+        m{i} = MatMul(f{i}, w)
+        a{i} = Relu(m{i})
+        q{i} = QuantizeLinear(a{i}, scale)
+        x{j} = DequantizeLinear(q{i}, scale)"""
+    count = nodes // 10
+    return onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : 21]>
+        chain (float[batch,4] x0) => (float[batch,4] x{count})
+        <int64[1] first = {{0}}, int64[2] tail = {{2, 2}}, float scale = {{0.1}},
+         float[4,4] w = {{0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0}}>
+        {{ {"".join(block.format(i=i, j=i + 1) for i in range(count))} }}"""
+    )
 
 
 if __name__ == "__main__":

@@ -41,3 +41,26 @@ def photos(count, seed):
         pixels = ((crop - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1)
         batches.append({"pixel_values": np.ascontiguousarray(pixels[None])})
     return batches
+
+
+def made_up(session, second):
+    """A valid feed for any of the benchmarks' models, at the first or the second of two sizes."""
+    rng = np.random.default_rng(0)
+    length, past = (17, 5) if second else (11, 0)
+    has_cache = any("past" in value.name for value in session.get_inputs())
+    sizes = {
+        "past_sequence_length": past,
+        "total_sequence_length": past + length,
+        "kv_cache_dim": 64,
+    }
+    sizes |= dict.fromkeys(("batch", "batch_size"), 2 if second and not has_cache else 1)
+    feed = {}
+    for value in session.get_inputs():
+        shape = [dim if isinstance(dim, int) else sizes.get(dim, length) for dim in value.shape]
+        if value.name == "input_ids":
+            feed[value.name] = rng.integers(1, 100, shape)
+        elif "int64" in value.type or value.name == "speed":
+            feed[value.name] = np.ones(shape, np.int64 if "int64" in value.type else np.float32)
+        else:
+            feed[value.name] = rng.normal(0, 0.2, shape).astype("e" if "16" in value.type else "f")
+    return feed

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qwright import kernels
-    from qwright.pipeline import Result, compare, optimize, quantize
+    from qwright.pipeline import Result, compare, infer_shapes, optimize, quantize
     from qwright.report import InputError, QwrightError, Report, VerificationError
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "VerificationError",
     "compare",
+    "infer_shapes",
     "kernels",
     "optimize",
     "quantize",

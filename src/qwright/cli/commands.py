@@ -1,7 +1,6 @@
 """The commands and their options. Only what `--help` needs is imported before one runs."""
 
 import io
-import os
 import signal
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from typer.core import TyperGroup
 
 import qwright
 from qwright.cli.running import BAD_INPUT, Presentation, print_error
+from qwright.report import InputError
 
 
 class _Commands(TyperGroup):
@@ -25,10 +25,14 @@ class _Commands(TyperGroup):
             sys.exit(BAD_INPUT)
 
 
-def _file_name(name: str) -> str:
-    if name.endswith(("/", os.sep)):
-        raise typer.BadParameter(f"{name} is a folder. Name a file, such as {name}model.onnx")
-    return name
+def _sizes(settings: list[str] | None) -> dict[str, int]:
+    """A symbol's name may itself hold `=`."""
+    sizes: dict[str, int] = {}
+    for setting in settings or ():
+        name, _, size = (part.strip() for part in setting.rpartition("="))
+        if not (name and size.isdecimal()) or sizes.setdefault(name, int(size)) != int(size):
+            raise InputError(f"--dim {setting} must be NAME=N, once for each name, as in batch=1.")
+    return sizes
 
 
 app = typer.Typer(
@@ -44,7 +48,7 @@ _MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 Output = Annotated[
     str,
-    typer.Option("--output", "-o", metavar="OUT", callback=_file_name, help="The file to write."),
+    typer.Option("--output", "-o", metavar="OUT", help="The file to write."),
 ]
 Target = Annotated[
     str,
@@ -55,6 +59,10 @@ Target = Annotated[
 Data = Annotated[
     str | None,
     typer.Option(metavar="PATH", help="An .npz of real inputs by name; axis 0 holds the samples."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
 ]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
@@ -94,6 +102,7 @@ def optimize(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
     ] = None,
+    dim: Dims = None,
     data: Data = None,
     no_verify: NoVerify = False,
     json: Json = False,
@@ -110,6 +119,7 @@ def optimize(
                 target=target,
                 allow=allow or (),
                 skip=skip or (),
+                dim=_sizes(dim),
                 data=data,
                 verify=not no_verify,
             ).report
@@ -130,6 +140,7 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="REGEX", help="Leave matching nodes in float. Repeatable."),
     ] = None,
+    dim: Dims = None,
     data: Data = None,
     no_verify: NoVerify = False,
     json: Json = False,
@@ -147,10 +158,30 @@ def quantize(
                 to=to,
                 min_sqnr=min_sqnr,
                 keep=keep or (),
+                dim=_sizes(dim),
                 data=data,
                 verify=not no_verify,
             ).report
         )
+    )
+
+
+@app.command()
+def shapes(
+    model: Model,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Write the annotated model here."),
+    ] = None,
+    dim: Dims = None,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Infer the type and symbolic shape of every tensor."""
+    Presentation(json, report, quiet, verbose, [model, output]).run(
+        lambda: qwright.infer_shapes(model, output, dim=_sizes(dim)).report
     )
 
 

@@ -9,7 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from qwright.cli.text import console, printable, size, table
-from qwright.report import Fidelity, OutputError, Report, Status, Verification, counted, listed
+from qwright.report import (
+    Fidelity,
+    OutputError,
+    Report,
+    ShapeReport,
+    Status,
+    Verification,
+    counted,
+    listed,
+)
 
 _ROWS = 4  # of each list, unless all are asked for or the screen is too short
 _NAME_WIDTH = 36
@@ -34,6 +43,51 @@ def print_warnings(report: Report) -> None:
 
 
 def _parts(report: Report, rows: int | None) -> Iterator[RenderableType]:
+    if report.shapes is not None:
+        yield from _shapes(report.shapes, rows)
+        yield from _notes(report, rows)
+    else:
+        yield from _outcome(report, rows)
+    if report.command != "compare" and report.after.path is not None:
+        yield f"Wrote {printable(report.after.path)}"
+
+
+def _shapes(found: ShapeReport, rows: int | None) -> Iterator[RenderableType]:
+    grid = table("", "", "")
+    lists = {
+        "input": found.inputs,
+        "tensor": [] if rows else found.tensors,
+        "output": found.outputs,
+    }
+    for role, tensors in lists.items():
+        shown = rows and 2 * rows
+        for tensor in tensors[:shown]:
+            sizes = ["..."] if tensor.shape is None else tensor.shape
+            shape = ", ".join("?" if size is None else str(size) for size in sizes)
+            grid.add_row(role, printable(tensor.name), printable(f"{tensor.type}[{shape}]"))
+        if more := _more(tensors, shown):
+            grid.add_row("", more)
+    yield grid
+    yield ""
+    for kind, findings in {"assumed": found.assumptions, "lost at": found.lost}.items():
+        lines = [f"{f.text} ({listed(f.nodes, 1 if rows else 8)})" for f in findings]
+        yield from (
+            Text.assemble((f"{kind} ", "yellow"), printable(x)) for x in _first(lines, rows)
+        )
+    total = len(found.tensors)
+    share = math.floor(1000 * found.resolved / total) / 10 if total else 100
+    yield Text(
+        f"{found.resolved:,} of {counted(total, 'tensor')} ({share:g}%) resolved in terms of the"
+        " inputs' symbols.",
+        "bold",
+    )
+
+
+def _notes(report: Report, rows: int | None) -> Iterator[Text]:
+    yield from (Text(f"note: {printable(note)}", "dim") for note in _first(report.notes, rows))
+
+
+def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     yield _figures(report)
     if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
         yield ""
@@ -43,10 +97,8 @@ def _parts(report: Report, rows: int | None) -> Iterator[RenderableType]:
         yield _changes(report, rows)
     yield ""
     yield from _remarks(report, rows, unchecked=True)
-    yield from (Text(f"note: {printable(note)}", "dim") for note in _first(report.notes, rows))
+    yield from _notes(report, rows)
     yield _verdict(report.verification)
-    if report.command != "compare" and report.after.path is not None:
-        yield f"Wrote {printable(report.after.path)}"
 
 
 def _figures(report: Report) -> Table:

@@ -1,5 +1,7 @@
 """Which values are known before the model runs."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -38,7 +40,11 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     node = value.producer()
     if node is None or operator(node) != "Constant":
         return None
-    for name, attribute in node.attributes.items():
+    return tensor_of_constant(node.attributes.data)
+
+
+def tensor_of_constant(attributes: Mapping[str, ir.Attr]) -> ir.TensorProtocol | None:
+    for name, attribute in attributes.items():
         if name == "value":
             return attribute.as_tensor()
         if name in _LITERALS:

@@ -37,3 +37,8 @@ def arithmetic_type(node: ir.Node, params: QuantParams) -> DType:
     if stated:
         return ir.DataType(stated).numpy()
     return FLOAT32 if params.scale.dtype == E8M0 else params.scale.dtype
+
+
+def division_type(q: ir.Node, params: QuantParams, opset: int) -> DType:
+    """Before opset 23 the spec left a Q's precision open, and ONNX Runtime divides in float32."""
+    return FLOAT32 if q.domain or opset < 23 else arithmetic_type(q, params)

@@ -10,10 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qwright.graph.encode import encode
-from qwright.graph.load import Source
+from qwright.graph.load import Source, user_path
 from qwright.graph.parse import is_text
 from qwright.graph.skeleton import Skeleton
 from qwright.report import InputError
+
+
+def output_path(name: str | os.PathLike[str]) -> Path:
+    if os.fspath(name).endswith(("/", os.sep)):
+        raise _not_a_file(name)
+    return user_path(name)
 
 
 def sidecar_of(path: Path) -> Path:
@@ -124,7 +130,7 @@ def _cannot_write(path: Path, error: OSError) -> InputError:
     )
 
 
-def _not_a_file(path: Path) -> InputError:
+def _not_a_file(path: object) -> InputError:
     return InputError(f"{path} is a folder or a device. Name a file, such as model.onnx.")
 
 

@@ -5,14 +5,14 @@ import functools
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
 from qwright.graph.load import ModelLike, Source, open_model
-from qwright.graph.save import Draft, check_destination, scratch_folder
+from qwright.graph.save import Draft, check_destination, output_path, scratch_folder
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
 from qwright.pipeline.result import Result
@@ -27,6 +27,7 @@ from qwright.report import (
 )
 from qwright.runtime.data import Data, DataLike, read_data
 from qwright.runtime.session import RunError, Session
+from qwright.shapes import annotate, fix_dims
 from qwright.verification.latency import median_milliseconds
 from qwright.verification.reference import Reference
 from qwright.verification.verify import Verdict, Verifier
@@ -44,7 +45,12 @@ class Job:
     destination: Path | None
     scratch: Path
     data: Data | None
+    dim: Mapping[str, int]
     _references: dict[bool, Reference] = field(default_factory=dict)
+
+    def load(self) -> ir.Model:
+        """Another copy of the model as it was before any edit."""
+        return _load(self.source, self.dim)
 
     def draft(self, skeleton: Skeleton) -> Draft:
         name = self.destination.name if self.destination else "model.onnx"
@@ -59,10 +65,12 @@ class Job:
     def reference(self, *, optimized: bool, inputs_for: ir.Model | None = None) -> Reference:
         """Ask before the work starts: inputs that do not fit are found here."""
         if optimized not in self._references:
-            model = self.source.load() if inputs_for is None else inputs_for
+            model = self.load() if inputs_for is None else inputs_for
             self._references[optimized] = Reference(
                 self.original, model, self.data, self.scratch, optimized=optimized
             )
+            if not self._references[optimized].loads:
+                annotate(self.load())  # raises if the fault is the model's, not this machine's
         return self._references[optimized]
 
     def verify(self, draft: Draft, promise: Fidelity, min_sqnr: float | None = None) -> Verdict:
@@ -79,7 +87,9 @@ class Job:
             size = sum(path.stat().st_size for path in (source.file, *source.sidecars))
         return summarize(source.skeleton, source.name, size)
 
-    def report(self, command: str, target: str, draft: Draft, verdict: Verdict | None) -> Report:
+    def report(
+        self, command: str, target: str | None, draft: Draft, verdict: Verdict | None
+    ) -> Report:
         skipped = Verification(Status.UNCHECKED, unchecked=["Verification was turned off."])
         verdict = verdict or Verdict(skipped)
         report = Report(
@@ -112,7 +122,7 @@ class Job:
         if after > _SLOWER * before and after - before > 0.05:
             report.warnings.append(f"The result takes {after / before:.2f} times as long here.")
 
-    def deliver(self, draft: Draft, report: Report, way_out: str) -> Result:
+    def deliver(self, draft: Draft, report: Report, way_out: str = "") -> Result:
         if (failure := report.verification.failure) is not None:
             raise VerificationError(f"Nothing was written: {failure}. {way_out}", report)
         if self.destination is None:
@@ -124,17 +134,33 @@ class Job:
 
 
 @contextlib.contextmanager
-def start(model: ModelLike, output: OutputLike, data: DataLike | None) -> Iterator[Job]:
-    destination = None if output is None else Path(output).expanduser()
+def start(
+    model: ModelLike,
+    output: OutputLike,
+    data: DataLike | None,
+    dim: Mapping[str, int] | None = None,
+) -> Iterator[Job]:
+    destination = None if output is None else output_path(output)
     with scratch_folder(destination) as scratch:
         progress("Loading the model")
         source = open_model(model)
         if destination is not None:
             check_destination(destination, source)
-        loaded = source.load()
+        loaded = _load(source, dim or {})
         yield Job(
-            source, loaded, destination, scratch, None if data is None else read_data(data, loaded)
+            source,
+            loaded,
+            destination,
+            scratch,
+            None if data is None else read_data(data, loaded),
+            dim or {},
         )
+
+
+def _load(source: Source, dim: Mapping[str, int]) -> ir.Model:
+    model = source.load()
+    fix_dims(model, dim)
+    return model
 
 
 def summarize(skeleton: Skeleton, path: str | None, size: int) -> ModelSummary:

@@ -1,7 +1,7 @@
 """`optimize`: apply the rules, and hold the result to their promise."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
@@ -22,6 +22,7 @@ def optimize(
     target: str = "onnx",
     allow: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
+    dim: Mapping[str, int] | None = None,
     data: DataLike | None = None,
     verify: bool = True,
 ) -> Result:
@@ -30,9 +31,9 @@ def optimize(
     Raises `InputError` for bad input, and `VerificationError` if the result fails its check.
     """
     chosen, rules = target_named(target), select(names(allow), names(skip))
-    with start(model, output, data) as job:
+    with start(model, output, data, dim) as job:
         if verify:
-            job.reference(optimized=False)
+            job.reference(optimized=False, inputs_for=job.model)
         progress("Applying the rules")
         history = rewrite(job.model, rules, chosen)
         draft = job.draft(Skeleton.of(job.model))
@@ -58,7 +59,7 @@ def _first_to_fail(
 
     def fails(firings: int) -> bool:
         progress(f"Looking for the rule that broke it, after {firings} of {len(history.fired)}")
-        model = job.source.load()
+        model = job.load()
         promise = rewrite(model, rules, target, limit=firings).promise()
         draft = job.draft(Skeleton.of(model))
         verdict = job.verify(draft, promise)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import convert_opset, opset_of
@@ -27,6 +27,7 @@ def quantize(
     to: str = "int8",
     min_sqnr: float | None = None,
     keep: str | Iterable[str] = (),
+    dim: Mapping[str, int] | None = None,
     data: DataLike | None = None,
     verify: bool = True,
 ) -> Result:
@@ -40,13 +41,13 @@ def quantize(
         raise unknown_name("format", to, FORMATS)
     if min_sqnr is not None and not (verify and math.isfinite(min_sqnr)):
         raise InputError("--min-sqnr takes a finite number of dB, and needs verification on.")
-    with start(model, output, data) as job:
+    with start(model, output, data, dim) as job:
         progress("Planning")
         plan, notes = make_plan(job.model, chosen, patterns), []
         if not plan.converted():
             raise _nothing_to_convert(plan)
         if verify:
-            job.reference(optimized=True)
+            job.reference(optimized=True, inputs_for=job.model)
         needed = max(OPSET_NEEDED[choice.scheme] for choice in plan.converted())
         if (opset := opset_of(job.model)) < needed:
             notes.append(

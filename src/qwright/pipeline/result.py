@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qwright.graph.load import Source, open_model, user_path
-from qwright.graph.save import Draft, check_destination, scratch_folder, sidecar_of
+from qwright.graph.load import Source, open_model
+from qwright.graph.save import Draft, check_destination, output_path, scratch_folder, sidecar_of
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.weights import StoredTensor, WeightFile
 from qwright.report import Report
@@ -35,7 +35,7 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, and `PATH.data` if it needs a sidecar: all of it, or nothing."""
-        destination = user_path(path)
+        destination = output_path(path)
         with scratch_folder(destination) as scratch:
             check_destination(destination, self._source)
             skeleton, external = Skeleton.of(self.model), bool(self._source.sidecars)

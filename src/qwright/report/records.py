@@ -81,6 +81,29 @@ class Verification:
 
 
 @dataclass
+class TensorInfo:
+    name: str
+    type: str
+    shape: list[int | str | None] | None  # None where even the rank is unknown
+
+
+@dataclass
+class Finding:
+    text: str
+    nodes: list[str]
+
+
+@dataclass
+class ShapeReport:
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    tensors: list[TensorInfo]  # every node's outputs
+    resolved: int  # how many of them are known in terms of the inputs' symbols
+    assumptions: list[Finding]
+    lost: list[Finding]  # the first nodes at which knowledge was lost, and why
+
+
+@dataclass
 class Report:
     """What one command did, declined and measured."""
 
@@ -93,6 +116,7 @@ class Report:
     declined: list[Decline] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    shapes: ShapeReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

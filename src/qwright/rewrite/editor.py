@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from qwright.graph.constants import is_overridable
 from qwright.graph.names import Names
-from qwright.graph.operators import DQ, Q, is_read, is_understood, producer, reader_count, required
+from qwright.graph.operators import is_read, is_understood, reader_count, required
+from qwright.graph.opset import opset_of
 from qwright.graph.qdq import quant_params
 from qwright.graph.walk import graphs_under, nodes_under, subgraphs
 from qwright.graph.weights import BIG
@@ -31,6 +32,7 @@ class Editor:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.model = model
         self.target = target
+        self.opset = opset_of(model)
         self.edits = 0
         self.touched: list[ir.Node] = []
         self._names = Names(model)
@@ -47,15 +49,8 @@ class Editor:
 
     def params(self, node: ir.Node) -> QuantParams | None:
         """The parameters of a Q or DQ, if they are constant."""
-        data = required(node)
-        dtype, rank = self.shapes.dtype(data), self.shapes.rank(data)
-        # Inference may know nothing of a new or contrib node, but a Q or DQ speaks for itself.
-        if dtype is None and (q := producer(data, Q)) and (params := quant_params(q, None, None)):
-            dtype = ir.DataType.from_numpy(params.storage)
-        while rank is None and (step := producer(data, Q, DQ)):
-            data = required(step)
-            rank = self.shapes.rank(data)
-        return quant_params(node, dtype, rank)
+        data = self.shapes[required(node)]
+        return quant_params(node, data.dtype, data.rank)
 
     def is_erased(self, node: ir.Node) -> bool:
         return node.graph is None or node in self._erased

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant
 from qwright.graph.operators import Q, attribute, operand, operator, required
-from qwright.graph.qdq import arithmetic_type
+from qwright.graph.qdq import arithmetic_type, division_type
 from qwright.kernels.formats import FLOAT32, REAL, Array
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
@@ -57,7 +57,7 @@ def _drop_clamp(clamp: ir.Node, low: Array | None, high: Array | None, edit: Edi
             (low, high), params.code_range, ("below", "above"), strict=True
         ):
             bounds = np.full(params.scale.size, bound.item(), FLOAT32)
-            codes = each.quantize(bounds, precision=arithmetic_type(q, params))
+            codes = each.quantize(bounds, precision=division_type(q, params, edit.opset))
             if (codes.astype(np.int32) != code).any():
                 return Declined(f"Q has codes for values {side} the bound")
     edit.replace(clamped, required(clamp))

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import Q, attribute, operator, required
-from qwright.graph.qdq import arithmetic_type
+from qwright.graph.qdq import division_type
 from qwright.graph.weights import BIG
 from qwright.report import Fidelity, brief
 from qwright.rewrite.editor import Editor
@@ -30,7 +30,7 @@ def fold_quantize(q: ir.Node, edit: Editor) -> Outcome:
         codes = params.quantize(
             tensor.numpy(),
             saturate=bool(attribute(q, "saturate", 1)),
-            precision=arithmetic_type(q, params),
+            precision=division_type(q, params, edit.opset),
         )
     except ValueError as error:
         return Declined(brief(error))

@@ -1,0 +1,47 @@
+"""What rules may rely on."""
+
+from typing import cast
+
+import onnx_ir as ir
+
+from qwright.graph.walk import graphs_under
+from qwright.shapes.dim import equal
+from qwright.shapes.engine import Engine, Scope
+from qwright.shapes.facts import Fact, Shape
+
+
+class Shapes:
+    """Facts that rest on no assumption. Nodes made since are inferred when they are asked about."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._engine = Engine(model, certain=True)
+        self._scopes: dict[ir.Graph | None, Scope] = {}
+        for function in model.functions.values():
+            scope = self._engine.run_alone(function)
+            self._scopes |= dict.fromkeys(graphs_under(function.graph), scope)
+
+    def __getitem__(self, value: ir.Value) -> Fact:
+        if (fact := self._engine.scope.facts.get(value)) is not None:
+            return fact
+        scope = self._scopes.get(value.graph, self._engine.scope)
+        pending = [value]
+        while pending:
+            node = pending[-1].producer()
+            if pending[-1] in scope.facts or node is None:
+                pending.pop()
+            elif missing := [v for v in node.inputs if v and v.producer() and v not in scope.facts]:
+                pending += missing
+            else:
+                self._engine.visit(node, scope.inner())
+        return self._engine.fact(value, scope)
+
+    def shape(self, value: ir.Value) -> Shape | None:
+        return cast(Shape | None, self[value].shape)  # a tensor has a symbol in every gap
+
+    def same_shape(self, one: ir.Value, other: ir.Value) -> bool:
+        a, b = self.shape(one), self.shape(other)
+        return a is not None and b is not None and len(a) == len(b) and all(map(equal, a, b))
+
+    def forget(self, value: ir.Value) -> None:
+        for scope in (self._engine.scope, *self._scopes.values()):
+            scope.facts.pop(value, None)
