@@ -103,6 +103,9 @@ def optimize(
         list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
     ] = None,
     dim: Dims = None,
+    opset: Annotated[
+        int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
+    ] = None,
     data: Data = None,
     no_verify: NoVerify = False,
     json: Json = False,
@@ -120,6 +123,7 @@ def optimize(
                 allow=allow or (),
                 skip=skip or (),
                 dim=_sizes(dim),
+                opset=opset,
                 data=data,
                 verify=not no_verify,
             ).report

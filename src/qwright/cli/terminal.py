@@ -96,6 +96,12 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
         yield ""
         yield _changes(report, rows)
     yield ""
+    for edge in report.interface:
+        along = "" if edge.axis is None else f", along axis {edge.axis}"
+        yield printable(
+            f"{edge.role} {edge.name} is now {edge.type}: scale {edge.scale},"
+            f" zero point {edge.zero_point}{along}"
+        )
     yield from _remarks(report, rows, unchecked=True)
     yield from _notes(report, rows)
     yield _verdict(report.verification)

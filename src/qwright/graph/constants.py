@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import operator
+from qwright.graph.operators import DQ, Q, operator, producer, required
 from qwright.kernels.formats import Array
 
 _IR3 = "qwright.ir3"
@@ -38,7 +38,7 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value.is_initializer():
         return None if is_overridable(value) else value.const_value
     node = value.producer()
-    if node is None or operator(node) != "Constant":
+    if node is None or node.op_type != "Constant" or operator(node) != "Constant":
         return None
     return tensor_of_constant(node.attributes.data)
 
@@ -55,3 +55,10 @@ def tensor_of_constant(attributes: Mapping[str, ir.Attr]) -> ir.TensorProtocol |
 def constant(value: ir.Value | None) -> Array | None:
     tensor = constant_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def is_weight(value: ir.Value) -> bool:
+    """A stored tensor, perhaps behind nodes that only convert or rearrange it."""
+    while step := producer(value, "Identity", "Transpose", "Reshape", "Cast", Q, DQ):
+        value = required(step)
+    return value.is_initializer() or constant_tensor(value) is not None

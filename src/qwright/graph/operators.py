@@ -13,23 +13,18 @@ MICROSOFT = "com.microsoft"
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
-MOVES_DATA = frozenset(
-    {
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    }
-)
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+MOVES_DATA = RESHAPES | {
+    "DepthToSpace",
+    "Expand",
+    "Gather",
+    "Identity",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "Tile",
+    "Transpose",
+}
 """Each element of their outputs is a copy of an element of their first input."""
 
 
@@ -39,8 +34,11 @@ def operator(node: ir.Node | None) -> str:
     Contrib Q and DQ mean the same as the standard ones, and go by their names. A node whose
     attributes come from its function's caller has no name, because its meaning is not yet known.
     """
-    if node is None or any(a.ref_attr_name for a in node.attributes.data.values()):
+    if node is None:
         return ""
+    for stated in node.attributes.data.values():
+        if stated.ref_attr_name:
+            return ""
     domain, name = node.domain, node.op_type
     return name if not domain or (domain == MICROSOFT and name in (Q, DQ)) else f"{domain}.{name}"
 

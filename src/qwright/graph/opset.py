@@ -1,11 +1,16 @@
 """Move a model to another version of the standard operators."""
 
+import re
+
 import onnx
 import onnx_ir as ir
 from onnx import inliner, version_converter
 
 from qwright.graph.skeleton import Skeleton
-from qwright.report import InputError, brief
+from qwright.graph.walk import all_nodes, label
+from qwright.report import InputError, brief, listed
+
+OLDEST = 7
 
 
 def opset_of(model: ir.Model) -> int:
@@ -13,6 +18,11 @@ def opset_of(model: ir.Model) -> int:
 
 
 def convert_opset(model: ir.Model, version: int) -> ir.Model:
+    if version == opset_of(model):
+        return model
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST <= version <= newest:
+        raise InputError(f"There is no opset {version} to convert to. Choose {OLDEST} to {newest}.")
     skeleton = Skeleton.of(model)
     result = skeleton.copy_of_proto()
     try:
@@ -26,8 +36,8 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
         RuntimeError,
     ) as error:
         raise InputError(
-            f"Cannot convert the model from opset {opset_of(model)} to {version}: {brief(error)}."
-            f" Export it with opset {version}."
+            f"Cannot convert the model from opset {opset_of(model)} to {version}:"
+            f" {_obstacle(model, version, error)}. Export it with opset {version}."
         ) from error
     # The converter rebuilds the graph and forgets the rest, so take nothing else from it.
     for field in ("node", "initializer", "value_info"):
@@ -44,3 +54,20 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     result.ir_version = max(result.ir_version, needed, 4)
     return Skeleton(result, skeleton.weights).model()
+
+
+def _obstacle(model: ir.Model, version: int, error: Exception) -> str:
+    """The converter's messages name C++ source lines, and not always the operator."""
+    standard = [node for node in all_nodes(model) if not node.domain]
+    for node in standard:
+        if onnx.defs.has(node.op_type) and not onnx.defs.has(node.op_type, version):
+            return f"it has no {node.op_type}, which node '{label(node)}' is"
+    cause = brief(error).rpartition("failed: ")[2]
+    between = range(min(version, opset_of(model)) + 1, max(version, opset_of(model)) + 1)
+    names = {node.op_type for node in standard}
+    changed = {
+        s.name for s in onnx.defs.get_all_schemas_with_history() if s.since_version in between
+    }
+    if any(re.search(rf"\b{name}\b", cause) for name in names & changed):
+        return cause
+    return f"one of {listed(sorted(names & changed))} does not convert ({cause})"

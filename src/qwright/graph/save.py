@@ -6,12 +6,13 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qwright.graph.encode import encode
 from qwright.graph.load import Source, user_path
 from qwright.graph.parse import is_text
+from qwright.graph.qdq import Boundary
 from qwright.graph.skeleton import Skeleton
 from qwright.report import InputError
 
@@ -29,8 +30,11 @@ def sidecar_of(path: Path) -> Path:
 class Draft:
     """A model's files in a scratch folder, under the names that they will have."""
 
-    def __init__(self, skeleton: Skeleton, path: Path, *, external: bool) -> None:
+    def __init__(
+        self, skeleton: Skeleton, path: Path, *, external: bool, boundaries: Sequence[Boundary] = ()
+    ) -> None:
         self.path = path
+        self.boundaries = boundaries  # where its interface differs from the original's
         self.skeleton = skeleton
         model, sidecar = encode(skeleton, sidecar_of(path).name, external=external)
         self._files = {path: model} | ({sidecar_of(path): sidecar} if sidecar else {})

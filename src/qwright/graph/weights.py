@@ -1,7 +1,8 @@
 """Weights that stay on disk until they are read."""
 
+import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -85,6 +86,25 @@ def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(
         lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), **_labels(tensor)
     )
+
+
+def deferred(
+    compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]
+) -> ir.TensorProtocol:
+    """A tensor that is computed whenever it is read, so that a changed weight takes no memory."""
+    tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape))
+    return tensor if tensor.nbytes >= BIG else ir.Tensor(compute(), dtype)
+
+
+def sample(tensor: ir.TensorProtocol) -> bytes:
+    """The first bytes, which tell most tensors apart without reading them whole."""
+    if isinstance(tensor, StoredTensor):
+        return tensor.file.read(tensor.offset, min(BIG, tensor.nbytes)).tobytes()
+    return tensor.tobytes()[:BIG]
+
+
+def digest(tensor: ir.TensorProtocol) -> bytes:
+    return hashlib.sha256(tensor.tobytes()).digest()
 
 
 def placeholder(tensor: ir.TensorProtocol, location: str) -> ir.TensorProtocol:

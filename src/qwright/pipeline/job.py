@@ -5,13 +5,15 @@ import functools
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
 from qwright.graph.load import ModelLike, Source, open_model
+from qwright.graph.opset import convert_opset
+from qwright.graph.qdq import Boundary, across
 from qwright.graph.save import Draft, check_destination, output_path, scratch_folder
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
@@ -46,16 +48,28 @@ class Job:
     scratch: Path
     data: Data | None
     dim: Mapping[str, int]
+    opset: int | None
     _references: dict[bool, Reference] = field(default_factory=dict)
 
     def load(self) -> ir.Model:
         """Another copy of the model as it was before any edit."""
-        return _load(self.source, self.dim)
+        return _load(self.source, self.dim, self.opset)
 
-    def draft(self, skeleton: Skeleton) -> Draft:
+    def from_here(self) -> "Job":
+        """A job whose original is the model as it is now."""
+        source = Source(Skeleton.of(self.model), sidecars=self.source.sidecars)
+        scratch = Path(tempfile.mkdtemp(dir=self.scratch))
+        return Job(source, self.model, self.destination, scratch, self.data, {}, None)
+
+    @property
+    def converts_opset(self) -> bool:
+        stated = {entry.domain: entry.version for entry in self.source.skeleton.proto.opset_import}
+        return self.opset not in (None, stated.get(""))
+
+    def draft(self, skeleton: Skeleton, boundaries: Sequence[Boundary] = ()) -> Draft:
         name = self.destination.name if self.destination else "model.onnx"
         path = Path(tempfile.mkdtemp(dir=self.scratch), name)
-        return Draft(skeleton, path, external=bool(self.source.sidecars))
+        return Draft(skeleton, path, external=bool(self.source.sidecars), boundaries=boundaries)
 
     @functools.cached_property
     def original(self) -> Path:
@@ -74,6 +88,8 @@ class Job:
         return self._references[optimized]
 
     def verify(self, draft: Draft, promise: Fidelity, min_sqnr: float | None = None) -> Verdict:
+        if self.converts_opset and promise is Fidelity.EXACT:  # another opset has other kernels
+            promise = Fidelity.ROUNDING
         reference = self.reference(optimized=promise is Fidelity.LOSSY)
         return Verifier(self.source.skeleton, reference, self.scratch, min_sqnr).verify(
             draft, promise
@@ -111,10 +127,11 @@ class Job:
             return
         progress("Timing both models")
         try:
-            sessions = [
+            old, new = (
                 Session(f, optimized=True, threads=1) for f in (self.original, draft.written())
-            ]
-            runs = [functools.partial(session.run, feeds[0]) for session in sessions]
+            )
+            feed = across(feeds[0], draft.boundaries, inputs=True)
+            runs = [functools.partial(old.run, feeds[0]), functools.partial(new.run, feed)]
             before, after = median_milliseconds(runs, seconds=1)
         except RunError:  # the verdict already says that the runtime's optimizer fails
             return
@@ -139,6 +156,7 @@ def start(
     output: OutputLike,
     data: DataLike | None,
     dim: Mapping[str, int] | None = None,
+    opset: int | None = None,
 ) -> Iterator[Job]:
     destination = None if output is None else output_path(output)
     with scratch_folder(destination) as scratch:
@@ -146,7 +164,7 @@ def start(
         source = open_model(model)
         if destination is not None:
             check_destination(destination, source)
-        loaded = _load(source, dim or {})
+        loaded = _load(source, dim or {}, opset)
         yield Job(
             source,
             loaded,
@@ -154,11 +172,14 @@ def start(
             scratch,
             None if data is None else read_data(data, loaded),
             dim or {},
+            opset,
         )
 
 
-def _load(source: Source, dim: Mapping[str, int]) -> ir.Model:
+def _load(source: Source, dim: Mapping[str, int], opset: int | None) -> ir.Model:
     model = source.load()
+    if opset is not None:
+        model = convert_opset(model, opset)
     fix_dims(model, dim)
     return model
 

@@ -81,6 +81,18 @@ class Verification:
 
 
 @dataclass
+class InterfaceChange:
+    """An input or output that now holds codes. Its real value is `(code - zero_point) * scale`."""
+
+    name: str
+    role: str  # "input" or "output"
+    type: str
+    scale: float | list[float]
+    zero_point: int | list[int]
+    axis: int | None
+
+
+@dataclass
 class TensorInfo:
     name: str
     type: str
@@ -116,6 +128,7 @@ class Report:
     declined: list[Decline] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    interface: list[InterfaceChange] = field(default_factory=list)
     shapes: ShapeReport | None = None
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from qwright.graph.operators import operator
+from qwright.graph.qdq import Boundary
 from qwright.graph.walk import all_graphs, all_nodes, label
 from qwright.report import Change, Decline, Fidelity
 from qwright.rewrite.editor import Editor
@@ -22,6 +23,7 @@ class History:
 
     fired: list[Rule] = field(default_factory=list)
     declined: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
+    boundaries: list[Boundary] = field(default_factory=list)
     settled: bool = False
 
     def promise(self) -> Fidelity:
@@ -57,7 +59,7 @@ def rewrite(
 
 class _Driver:
     def __init__(self, edit: Editor, rules: Sequence[Rule], limit: int) -> None:
-        self.history = History()
+        self.history = History(boundaries=edit.boundaries)
         self._edit = edit
         self._limit = limit
         self._for_any = [rule for rule in rules if ANY_NODE in rule.roots]
@@ -72,6 +74,7 @@ class _Driver:
 
     def sweep(self) -> None:
         edit = self._edit
+        edit.refresh()
         self.history.declined.clear()
         for graph in all_graphs(edit.model):
             for value in list(graph.initializers.values()):

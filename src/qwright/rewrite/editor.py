@@ -1,7 +1,8 @@
 """The only way in which rules change a graph. It keeps the graph valid and notes what changed."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,8 @@ from qwright.graph.constants import is_overridable
 from qwright.graph.names import Names
 from qwright.graph.operators import is_read, is_understood, reader_count, required
 from qwright.graph.opset import opset_of
-from qwright.graph.qdq import quant_params
-from qwright.graph.walk import graphs_under, nodes_under, subgraphs
+from qwright.graph.qdq import Boundary, quant_params
+from qwright.graph.walk import all_nodes, graphs_under, nodes_under, subgraphs
 from qwright.graph.weights import BIG
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
@@ -35,17 +36,36 @@ class Editor:
         self.opset = opset_of(model)
         self.edits = 0
         self.touched: list[ir.Node] = []
+        self.boundaries: list[Boundary] = []
+        self.seen: dict[Hashable, Any] = {}  # where rules note what they have met in this sweep
         self._names = Names(model)
         self._erased: set[ir.Node] = set()
         self._small_constants: dict[tuple[Any, ...], ir.Value] = {}
-        self._in_functions = {
-            graph for function in model.functions.values() for graph in graphs_under(function.graph)
+        self._function_of: dict[ir.Graph | None, ir.Function] = {
+            graph: function
+            for function in model.functions.values()
+            for graph in graphs_under(function.graph)
         }
+
+    def refresh(self) -> None:
+        """Forget what was found out about the graph, which edits may have made more precise."""
+        self.flush()
+        self.seen.clear()
+        for name in ("shapes", "_positions"):
+            self.__dict__.pop(name, None)
 
     @cached_property
     def shapes(self) -> Shapes:
         self.flush()
         return Shapes(self.model)
+
+    @cached_property
+    def _positions(self) -> dict[ir.Node, tuple[float, ...]]:
+        return {node: (index, math.inf) for index, node in enumerate(all_nodes(self.model))}
+
+    def position(self, node: ir.Node) -> tuple[float, ...]:
+        """Sorts the nodes of one graph in their order. A new node's extends its successor's."""
+        return self._positions[node]
 
     def params(self, node: ir.Node) -> QuantParams | None:
         """The parameters of a Q or DQ, if they are constant."""
@@ -70,8 +90,10 @@ class Editor:
         results = [ir.Value(name=self._names.fresh(stem)) for _ in range(outputs)]
         name = self._names.fresh_for_node(f"{before.name}_{op_type}") if before.name else ""
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
-        before.prepend(node)
-        self._changed(node)
+        if domain:
+            self.model.opset_imports.setdefault(domain, 1)
+            self._function_of.get(before.graph, self.model).opset_imports.setdefault(domain, 1)
+        self._insert(node, before)
         return node
 
     def op(
@@ -79,24 +101,71 @@ class Editor:
     ) -> ir.Value:
         return self.add(before, op_type, inputs, **attributes).outputs[0]
 
-    def constant(self, reader: ir.Node, array: Array | np.generic, stem: str) -> ir.Value:
+    def copy(
+        self, node: ir.Node, before: ir.Node, inputs: Sequence[ir.Value | None], **changes: Any
+    ) -> ir.Node:
+        """Another such node, on other inputs. An attribute that is changed to None is left out."""
+        attributes = {n: a for n, a in {**node.attributes, **changes}.items() if a is not None}
+        used = max(index for index, value in enumerate(node.outputs) if value.name) + 1
+        twin = self.add(
+            before, node.op_type, inputs, domain=node.domain, outputs=used, **attributes
+        )
+        twin.doc_string = node.doc_string
+        twin.metadata_props.update(node.metadata_props)
+        for old, new in zip(node.outputs, twin.outputs, strict=False):
+            new.name = old.name and new.name
+        return twin
+
+    def has_initializers(self, node: ir.Node) -> bool:
+        """Whether the node's graph can hold a constant other than as a Constant node."""
+        return node.graph not in self._function_of and self.model.ir_version > 3
+
+    def constant(
+        self, reader: ir.Node, data: Array | np.generic | ir.TensorProtocol, stem: str
+    ) -> ir.Value:
         """A constant that `reader` can read. Equal small ones are stored once."""
-        graph, array = reader.graph, np.asarray(array)
+        graph = reader.graph
         assert graph is not None
-        key = (graph, array.dtype, array.shape, array.tobytes()) if array.nbytes < BIG else None
+        tensor = ir.Tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
+        is_small = tensor.dtype != ir.DataType.STRING and tensor.nbytes < BIG
+        key = (graph, tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if is_small else None
         known = self._small_constants.get(key) if key else None
         if known is not None and is_read(known) and not known.is_graph_output():
             return known
-        tensor = ir.Tensor(array)
-        value = ir.val(self._names.fresh(stem), tensor.dtype, tensor.shape)
-        if graph in self._in_functions or self.model.ir_version <= 3:  # no place for an initializer
-            graph[0].prepend(ir.node("Constant", [], {"value": tensor}, outputs=[value], name=""))
-        else:
+        value = ir.val(self._names.fresh(stem), tensor.dtype, tensor.shape.numpy())
+        if self.has_initializers(reader):
             value.const_value = tensor
             graph.register_initializer(value)
+        else:
+            self._insert(
+                ir.node("Constant", [], {"value": tensor}, outputs=[value], name=""), graph[0]
+            )
         if key:
             self._small_constants[key] = value
         return value
+
+    def inline(self, node: ir.Node, body: ir.Graph) -> None:
+        """Replace a node by a subgraph of its own that takes no inputs."""
+        assert node.graph is not None
+        self.flush()
+        self.position(node)  # numbers the nodes while the body still holds them
+        results, inner = list(body.outputs), list(body)
+        body.outputs.clear()
+        body.remove(inner)
+        for value in list(body.initializers.values()):
+            del body.initializers[str(value.name)]
+            assert value.const_value is not None
+            moved = self.constant(node, value.const_value, str(value.name))
+            value.replace_all_uses_with(moved)
+            results = [moved if result is value else result for result in results]
+        for moved_node in inner:
+            moved_node.name = moved_node.name and self._names.fresh_for_node(moved_node.name)
+            self._insert(moved_node, node)
+        copies = [self.op(node, "Identity", result) for result in results]
+        for old, new in zip(node.outputs, copies, strict=True):
+            self.replace(old, new)
+        if not self.is_erased(node):  # the other branch holds a custom operator, which never runs
+            self.erase(node)
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
@@ -117,24 +186,41 @@ class Editor:
         self.shapes.forget(value)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Make all that reads `old` read `new`, which must be defined before it."""
+        """Make all that reads a node's output read `new`, which must be defined before it."""
         node = old.producer()
         assert node is not None and node.graph is not None
-        is_fresh = not is_read(new) and new.producer() is not None
+        is_fresh = not is_read(new) and not new.is_graph_input()
         if old.is_graph_output() and not self.can_be_output(new, node.graph):
             new, is_fresh = self.op(node, "Identity", new), True
+        if old.name and (old.is_graph_output() or is_fresh):
+            name, old.name = old.name, self._names.fresh(old.name)
+            new.name = name
+            if not new.is_initializer():
+                new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+                new.metadata_props.update(old.metadata_props)
+        self.redirect(old, new)
+
+    def redirect(self, old: ir.Value, new: ir.Value) -> None:
+        self._changed(*old.consumers())
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self.release(old, new)
+
+    def take_codes(self, value: ir.Value, boundary: Boundary) -> None:
+        """Make an input give what the Q nodes that read it gave."""
+        for q in value.consumers():
+            self.replace(q.outputs[0], value)
+        value.type = ir.TensorType(ir.DataType.from_numpy(boundary.params.storage))
+        self.shapes.forget(value)
+        self.boundaries.append(boundary)
+
+    def give_codes(self, dq: ir.Node, boundary: Boundary) -> None:
+        """Make the output that a DQ computes give what that DQ reads."""
+        old, new = dq.outputs[0], self.op(dq, "Identity", required(dq))
         for reader, index in old.uses():
-            reader.replace_input_with(index, new)
-            self._changed(reader)
-        if old.is_graph_output() or is_fresh:
-            new.name, old.name = old.name, self._names.fresh(str(old.name))
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            new.metadata_props.update(old.metadata_props)
-        if old.is_graph_output():
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self.edits += 1
-        self.release(old)
-        self.release(new)
+            self.set_input(reader, index, self.copy(dq, dq, dq.inputs).outputs[0])
+        self.replace(old, new)
+        new.type = ir.TensorType(ir.DataType.from_numpy(boundary.params.storage))
+        self.boundaries.append(boundary)
 
     def can_be_output(self, value: ir.Value, graph: ir.Graph) -> bool:
         """Whether `value` is free to take over the name of one of the graph's outputs."""
@@ -177,6 +263,11 @@ class Editor:
         for graph, nodes in by_graph.items():
             graph.remove(nodes)
         self._erased.clear()
+
+    def _insert(self, node: ir.Node, before: ir.Node) -> None:
+        self._positions[node] = (*self.position(before)[:-1], self.edits, math.inf)
+        before.prepend(node)
+        self._changed(node)
 
     def _changed(self, *nodes: ir.Node) -> None:
         self.edits += 1

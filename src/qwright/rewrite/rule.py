@@ -33,14 +33,18 @@ class Rule:
     summary: str
     apply: Callable[[Any, Editor], Outcome]
     on_request: bool  # it loses accuracy, or changes the format or interface: it waits for --allow
+    changes_interface: bool = False
 
 
 REGISTRY: dict[str, Rule] = {}
-"""In the order of definition, which is the order in which rules are tried on a node."""
 
 
 def rule(
-    roots: str | Iterable[str], fidelity: Fidelity, *, on_request: bool = False
+    roots: str | Iterable[str],
+    fidelity: Fidelity,
+    *,
+    on_request: bool = False,
+    changes_interface: bool = False,
 ) -> Callable[[Body], Body]:
     """Register a function as a rule. Its name and its docstring's first line are what users see."""
 
@@ -52,7 +56,8 @@ def rule(
             fidelity,
             (inspect.getdoc(body) or "").partition("\n")[0],
             body,
-            on_request or fidelity is Fidelity.LOSSY,
+            on_request or changes_interface or fidelity is Fidelity.LOSSY,
+            changes_interface,
         )
         return body
 

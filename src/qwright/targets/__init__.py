@@ -22,6 +22,8 @@ class Target:
     costs: Mapping[tuple[str, Scheme], float]
     # Integer kernels take uint8 activations; int8 ones leave an operator in float.
     wants_unsigned_activations: bool = False
+    # A node is only fused with DQ nodes that nothing else reads.
+    wants_node_units: bool = False
     # The largest sum of two neighbouring int8 weights that every kernel multiplies without
     # overflow. x86 without VNNI adds uint8 x int8 products in pairs, and saturates at 16 bits.
     weight_pair_limit: int | None = None
@@ -45,6 +47,7 @@ TARGETS = {
             "onnxruntime 1.32",
             _ONNX_RUNTIME_CPU_COSTS,
             wants_unsigned_activations=True,
+            wants_node_units=True,
             weight_pair_limit=128,
         ),
     )

@@ -4,7 +4,9 @@ import onnx
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
+from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton, set_location
+from qwright.graph.walk import proto_bodies, proto_tensors
 from qwright.report import brief
 
 
@@ -19,9 +21,9 @@ def checker_complaint(skeleton: Skeleton, *, full: bool) -> str | None:
     return None
 
 
-def check_structure(original: Skeleton, result: Skeleton) -> tuple[str | None, str | None]:
+def check_structure(original: Skeleton, draft: Draft) -> tuple[str | None, str | None]:
     """A failure, and a note. The result must pass as much of the checker as the original does."""
-    note = None
+    note, result, retyped = None, draft.skeleton, {edge.name for edge in draft.boundaries}
     for full in (True, False):
         complaint = checker_complaint(result, full=full)
         if complaint is None:
@@ -30,16 +32,30 @@ def check_structure(original: Skeleton, result: Skeleton) -> tuple[str | None, s
         if inherited is None:
             return f"the ONNX checker rejects the result: {complaint}", None
         note = f"The ONNX checker rejects the original, and so the result: {inherited}."
-    if _interface(original.proto) != _interface(result.proto):
+    if _interface(original.proto, retyped) != _interface(result.proto, retyped):
         return "the result's inputs or outputs differ from the original's", note
     return None, note
 
 
-def _interface(model: onnx.ModelProto) -> list[list[tuple[str, int]]]:
+def _interface(model: onnx.ModelProto, retyped: set[str]) -> list[list[tuple[str, int]]]:
     """What a caller must give and will get. An input with a default is not among them."""
     defaults = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in defaults]
     return [
-        [(value.name, value.type.tensor_type.elem_type) for value in values]
+        [
+            (value.name, value.type.tensor_type.elem_type * (value.name not in retyped))
+            for value in values
+        ]
         for values in (inputs, model.graph.output)
     ]
+
+
+def uses_float16(skeleton: Skeleton) -> bool:
+    """Whether an input, a constant or a Cast brings the type in."""
+    proto = skeleton.proto
+    nodes = (node for body in proto_bodies(proto) for node in body.node)
+    return onnx.TensorProto.FLOAT16 in {
+        *(value.type.tensor_type.elem_type for value in proto.graph.input),
+        *(tensor.data_type for tensor in proto_tensors(proto)),
+        *(a.i for node in nodes for a in node.attribute if a.name in ("to", "output_dtype")),
+    }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qwright.graph.qdq import across
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, progress
@@ -10,9 +11,13 @@ from qwright.runtime.session import RunError, Session
 from qwright.verification.measures import Meter
 from qwright.verification.reference import Reference
 from qwright.verification.rewritten import judge_rewritten
-from qwright.verification.structure import check_structure
+from qwright.verification.structure import check_structure, uses_float16
 
 LOW_SQNR_DB = 10.0
+_FLOAT16_NOTE = (
+    "ONNX Runtime computes float16 in float32 and rounds only between some nodes, so an exact"
+    " change may move a rounding. The result was held to the floor for rounding."
+)
 
 
 class _Failure(Exception):
@@ -40,17 +45,19 @@ class Verifier:
         reference = self.reference
         verdict = Verdict(reference.record_of([], Status.UNCHECKED))
         try:
-            failure, note = check_structure(self.original, draft.skeleton)
+            failure, note = check_structure(self.original, draft)
             verdict.notes += filter(None, [note])
             if failure:
                 raise _Failure(failure)
             meters = []
             if reference.loads:
-                meters = reference.measure(
-                    Session(draft.written(), optimized=reference.optimized).run
-                )
+                meters = self._measure(draft, optimized=reference.optimized)
             complete = Status.MEASURED if promise is Fidelity.LOSSY else Status.VERIFIED
             verdict.record = reference.record_of(meters, complete)
+            differs = not all(error.identical for error in verdict.record.outputs)
+            if promise is Fidelity.EXACT and differs and uses_float16(self.original):
+                promise = Fidelity.ROUNDING
+                verdict.notes.append(_FLOAT16_NOTE)
             if promise is Fidelity.LOSSY:
                 self._judge_lossy(verdict)
             elif promise is Fidelity.ROUNDING:
@@ -68,6 +75,12 @@ class Verifier:
             verdict.record.status = Status.FAILED
         return verdict
 
+    def _measure(self, draft: Draft, *, optimized: bool) -> list[Meter]:
+        session, edges = Session(draft.written(), optimized=optimized), draft.boundaries
+        return self.reference.measure(
+            lambda feed: across(session.run(across(feed, edges, inputs=True)), edges, inputs=False)
+        )
+
     def _judge_lossy(self, verdict: Verdict) -> None:
         record = verdict.record
         if self.min_sqnr is not None and record.unchecked:
@@ -75,7 +88,7 @@ class Verifier:
         floor = LOW_SQNR_DB if self.min_sqnr is None else self.min_sqnr
         for error in record.outputs:
             if error.mismatch or error.new_non_finite:
-                raise _Failure(f"quantization broke {_describe(error)}")
+                raise _Failure(f"a lossy change broke {_describe(error)}")
             if error.sqnr_db >= floor:
                 continue
             low = f"'{error.name}' has an SQNR of {error.sqnr_db:.1f} dB, under {floor:g} dB"
@@ -104,9 +117,8 @@ class Verifier:
 
     def _judge_as_deployed(self, verdict: Verdict, draft: Draft) -> None:
         """Users run with the runtime's optimizer on, where a model takes other kernels."""
-        reference = self.reference
         try:
-            after = reference.measure(Session(draft.written(), optimized=True).run)
+            after = self._measure(draft, optimized=True)
         except RunError as error:
             if self._deployed_original() is not None:
                 raise

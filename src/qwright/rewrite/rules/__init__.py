@@ -1,19 +1,47 @@
 """The rules, one module for each family."""
 
+import importlib
 from collections.abc import Collection
 
 from qwright.report import InputError, unknown_name
 from qwright.rewrite.rule import REGISTRY, Rule
 
-# isort: off
-# Rules are tried on a node in the order in which they are defined.
-from qwright.rewrite.rules import cleanup, qdq_pairs, clamps, quantized_constants, signedness  # noqa: F401
+# Rules are tried on a node in this order, and within a family in the order of definition.
+FAMILIES = (
+    "cleanup",
+    "folding",
+    "duplicates",
+    "no_ops",
+    "reshapes",
+    "transposes",
+    "slices",
+    "casts",
+    "normalizations",
+    "activations",
+    "affine",
+    "padding",
+    "qdq_pairs",
+    "clamps",
+    "quantized_constants",
+    "propagation",
+    "signedness",
+    "unit_weights",
+    "lossy_pairs",
+    "lowering",
+    "raising",
+)
+_OPPOSITES = {"lower-qdq", "raise-qoperators"}
 
-# isort: on
+for _family in FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")
 
 
 def all_rules() -> list[Rule]:
-    return list(REGISTRY.values())
+    def family(rule: Rule) -> int:
+        name = rule.apply.__module__.rpartition(".")[2]
+        return FAMILIES.index(name) if name in FAMILIES else len(FAMILIES)
+
+    return sorted(REGISTRY.values(), key=family)
 
 
 def select(allow: Collection[str] = (), skip: Collection[str] = ()) -> list[Rule]:
@@ -23,8 +51,6 @@ def select(allow: Collection[str] = (), skip: Collection[str] = ()) -> list[Rule
             raise unknown_name("rule", name, REGISTRY, "`qwright rules` lists them.")
         if name in allow and name in skip:
             raise InputError(f"The rule '{name}' is both allowed and skipped. Choose one.")
-    return [
-        rule
-        for name, rule in REGISTRY.items()
-        if name not in skip and (name in allow or not rule.on_request)
-    ]
+    if _OPPOSITES.issubset(allow):
+        raise InputError(f"{' and '.join(sorted(_OPPOSITES))} undo each other. Allow only one.")
+    return [r for r in all_rules() if r.name not in skip and (r.name in allow or not r.on_request)]

@@ -10,8 +10,8 @@ from qwright.kernels.formats import FLOAT32, REAL, Array
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.quantizers import NOT_CONSTANT
 from qwright.rewrite.rule import Declined, Outcome, rule
-from qwright.rewrite.rules.qdq_pairs import NOT_CONSTANT
 
 
 @rule("Relu", Fidelity.EXACT)

@@ -8,18 +8,8 @@ from qwright.graph.qdq import arithmetic_type
 from qwright.kernels.formats import FLOAT64, FORMATS, Float
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.quantizers import mismatch
 from qwright.rewrite.rule import Declined, Outcome, rule
-
-NOT_CONSTANT = Declined("a scale or zero point is not known before the model runs")
-
-
-def mismatch(first: ir.Node, second: ir.Node, edit: Editor) -> Declined | None:
-    """Why two Q or DQ nodes do not share one grid. Every rule that pairs them asks here."""
-    one, other = edit.params(first), edit.params(second)
-    if one is None or other is None:
-        return NOT_CONSTANT
-    difference = one.difference(other)
-    return None if difference is None else Declined(difference)
 
 
 def changes_codes(dq: ir.Node, q: ir.Node, edit: Editor) -> Declined | None:

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import DQ, MOVES_DATA, Q, attribute, operator, producer, required
+from qwright.graph.constants import constant_tensor, is_weight
+from qwright.graph.operators import DQ, MOVES_DATA, Q, attribute, operator, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.quantizers import NOT_CONSTANT
 from qwright.rewrite.rule import Declined, Outcome, rule
-from qwright.rewrite.rules.qdq_pairs import NOT_CONSTANT
 
 _SHIFTS_WITH_ITS_INPUT = MOVES_DATA | {"MaxPool"}
 
@@ -16,7 +16,7 @@ _SHIFTS_WITH_ITS_INPUT = MOVES_DATA | {"MaxPool"}
 @rule(Q, Fidelity.EXACT)
 def unsigned_activations(q: ir.Node, edit: Editor) -> Outcome:
     """Move int8 activations to uint8, on a target whose integer kernels need that."""
-    if not edit.target.wants_unsigned_activations or _is_weight(required(q)):
+    if not edit.target.wants_unsigned_activations or is_weight(required(q)):
         return None
     own = edit.params(q)
     if own is None or own.storage != np.int8:
@@ -47,10 +47,3 @@ def unsigned_activations(q: ir.Node, edit: Editor) -> Outcome:
     for value in codes:
         edit.retype(value, ir.DataType.UINT8)
     return None
-
-
-def _is_weight(value: ir.Value) -> bool:
-    """The same kernels want their weights signed."""
-    while step := producer(value, "Identity", "Transpose", "Reshape", "Cast", Q, DQ):
-        value = required(step)
-    return value.is_initializer() or constant_tensor(value) is not None

@@ -1,0 +1,63 @@
+"""Casts that merge."""
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from qwright.graph.operators import attribute, producer, required
+from qwright.report import Fidelity
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.rule import Declined, Outcome, rule
+
+_SIGNIFICANT_BITS = {
+    DataType.BFLOAT16: 8,
+    DataType.FLOAT16: 11,
+    DataType.FLOAT: 24,
+    DataType.DOUBLE: 53,
+}
+_INTEGERS = {dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8}
+_ORDINARY = {*_SIGNIFICANT_BITS, *_INTEGERS, DataType.BOOL}
+
+
+def _holds_all_of(wide: DataType, narrow: DataType) -> bool:
+    if narrow in (wide, DataType.BOOL):
+        return True
+    if narrow in _SIGNIFICANT_BITS:
+        return wide in _SIGNIFICANT_BITS and wide.bitwidth > narrow.bitwidth
+    if wide in _SIGNIFICANT_BITS:
+        return narrow.bitwidth <= _SIGNIFICANT_BITS[wide]
+    return wide in _INTEGERS and bool(wide.min <= narrow.min and narrow.max <= wide.max)
+
+
+@rule("Cast", Fidelity.EXACT)
+def merge_casts(node: ir.Node, edit: Editor) -> Outcome:
+    """Cast -> Cast becomes one Cast, when the first loses nothing."""
+    first = producer(required(node), "Cast")
+    if first is None:
+        return None
+    source, middle, result = (
+        edit.shapes[v].dtype for v in (required(first), required(node), node.outputs[0])
+    )
+    if (
+        source is None
+        or middle is None
+        or result is None
+        or not {source, middle, result} <= _ORDINARY
+    ):
+        return None
+    if not _holds_all_of(middle, source):
+        return Declined(f"the Cast to {middle.numpy().name} may change a value")
+    through_float = source in _INTEGERS and middle in _SIGNIFICANT_BITS and result in _INTEGERS
+    if through_float and not _holds_all_of(result, source):
+        return Declined("out of range, an integer wraps around and a float does not")
+    edit.set_input(node, 0, required(first))
+    return None
+
+
+@rule("CastLike", Fidelity.EXACT)
+def cast_like_to_cast(node: ir.Node, edit: Editor) -> None:
+    """CastLike becomes Cast, when the type is known."""
+    if (dtype := edit.shapes[required(node, 1)].dtype) is not None:
+        options = {name: attribute(node, name) for name in node.attributes}
+        edit.replace(
+            node.outputs[0], edit.op(node, "Cast", required(node), to=int(dtype), **options)
+        )

@@ -1,0 +1,140 @@
+"""What can be computed before the model runs."""
+
+import math
+
+import onnx_ir as ir
+
+from qwright.graph.constants import constant_tensor
+from qwright.graph.operators import (
+    DQ,
+    RESHAPES,
+    Q,
+    attribute,
+    is_read,
+    is_understood,
+    operator,
+    reader_count,
+    required,
+)
+from qwright.graph.randomness import is_random
+from qwright.graph.walk import subgraphs
+from qwright.graph.weights import deferred
+from qwright.kernels.formats import STORAGE, Array
+from qwright.report import Fidelity
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import permutation
+from qwright.rewrite.rule import ANY_NODE, Declined, Outcome, rule
+from qwright.shapes.facts import Fact
+
+GROWTH_ALLOWED = 4096  # bytes, for one node
+_KEPT_IN_MEMORY = 1 << 20  # bytes. A larger result is computed again when it is written.
+_NEVER_FOLDED = ("", "Constant", "Identity", Q, DQ)
+_MANY_READERS = 64
+
+
+@rule("Constant", Fidelity.EXACT)
+def lift_constant(node: ir.Node, edit: Editor) -> None:
+    """Store a Constant node's value as an initializer, where the graph can hold one."""
+    value = node.outputs[0]
+    tensor = constant_tensor(value)
+    if tensor is not None and edit.has_initializers(node) and not value.is_graph_output():
+        edit.replace(value, edit.constant(node, tensor, str(value.name)))
+
+
+@rule(ANY_NODE, Fidelity.EXACT)
+def fold_constants(node: ir.Node, edit: Editor) -> Outcome:
+    """Compute a node whose inputs are all constant, unless that would make the file grow."""
+    inputs = [value for value in node.inputs if value is not None]
+    if not inputs or not all(map(constant_tensor, inputs)) or operator(node) in _NEVER_FOLDED:
+        return None
+    if subgraphs(node) or not is_understood(node, {}) or is_random(node, {}):
+        return Declined("the operator is random, custom, or runs a subgraph")
+    outputs = [value for value in node.outputs if is_read(value)]
+    if not outputs:
+        return None
+    facts = [edit.shapes[value] for value in outputs]
+    if any(f.dtype in (None, ir.DataType.STRING) or f.static_shape() is None for f in facts):
+        return Declined("the result is not a numeric tensor of known size")
+    if operator(node) in ("Cast", "CastLike") and _holds_codes(edit.shapes[inputs[0]]):
+        return Declined("it would expand a quantized weight")
+    if sum(map(_bytes, facts)) > sum(map(_bytes_freed, set(inputs))) + GROWTH_ALLOWED:
+        return Declined("the file would grow")
+    results = _evaluate(node, outputs, facts, edit)
+    if isinstance(results, Declined):
+        return results
+    constants = [edit.constant(node, r, str(v.name)) for v, r in zip(outputs, results, strict=True)]
+    for value, folded in zip(outputs, constants, strict=True):
+        edit.replace(value, folded)
+    return None
+
+
+def _holds_codes(fact: Fact) -> bool:
+    is_stored = fact.dtype is not None and fact.dtype.numpy() in STORAGE
+    return is_stored and math.prod(fact.static_shape() or ()) > 1
+
+
+def _bytes(fact: Fact) -> float:
+    return math.prod(fact.static_shape() or ()) * (fact.dtype.itemsize if fact.dtype else 0)
+
+
+def _bytes_freed(value: ir.Value) -> float:
+    """A constant goes once all its readers are folded, so each is credited with a share."""
+    tensor = constant_tensor(value)
+    if tensor is None or tensor.dtype == ir.DataType.STRING or value.is_graph_output():
+        return 0
+    if reader_count(value) > _MANY_READERS:
+        return 0
+    readers = value.consumers()
+    stays = any(
+        operator(reader) in _NEVER_FOLDED or not all(constant_tensor(v) for v in reader.inputs if v)
+        for reader in readers
+    )
+    return 0 if stays else tensor.nbytes / len(readers)
+
+
+def _evaluate(
+    node: ir.Node, outputs: list[ir.Value], facts: list[Fact], edit: Editor
+) -> list[Array | ir.TensorProtocol] | Declined:
+    known = [array for fact in facts if (array := fact.static_values()) is not None]
+    if len(known) == len(facts):
+        return [*known]
+    tensor, shape = constant_tensor(required(node)), facts[0].static_shape()
+    assert tensor is not None and shape is not None
+    if operator(node) in RESHAPES:
+        return [deferred(lambda: tensor.numpy().reshape(shape), tensor.dtype, shape)]
+    if operator(node) == "Transpose" and (order := permutation(node, edit)) is not None:
+        return [deferred(lambda: tensor.numpy().transpose(order), tensor.dtype, shape)]
+
+    from qwright.runtime.evaluate import evaluator  # importing ONNX Runtime takes a while
+    from qwright.runtime.session import RunError
+
+    evaluate = evaluator(node, outputs, edit.model)
+    try:
+        arrays = evaluate()
+    except RunError:
+        return Declined("ONNX Runtime cannot compute it")
+    if len(arrays) > 1 or arrays[0].nbytes <= _KEPT_IN_MEMORY:
+        return [*arrays]
+    return [
+        deferred(lambda: evaluate()[0], ir.DataType.from_numpy(arrays[0].dtype), arrays[0].shape)
+    ]
+
+
+@rule(ANY_NODE, Fidelity.EXACT)
+def fold_shape_arithmetic(node: ir.Node, edit: Editor) -> None:
+    """Replace a small tensor whose values shape inference proves, such as a fixed size."""
+    value = node.outputs[0] if node.outputs else None
+    if value is None or not (fact := edit.shapes[value]).may_have_values:
+        return
+    if all(constant_tensor(v) for v in node.inputs if v) or operator(node) in _NEVER_FOLDED:
+        return
+    if is_read(value) and not subgraphs(node) and (array := fact.static_values()) is not None:
+        edit.replace(value, edit.constant(node, array, str(value.name)))
+
+
+@rule("If", Fidelity.EXACT)
+def inline_if(node: ir.Node, edit: Editor) -> None:
+    """Replace an If whose condition is known by the branch that it takes."""
+    condition = edit.shapes[required(node)].static_values()
+    if condition is not None and condition.size == 1:
+        edit.inline(node, attribute(node, "then_branch" if condition.item() else "else_branch"))

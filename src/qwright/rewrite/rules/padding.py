@@ -1,0 +1,67 @@
+"""Pad nodes that the next window operator can do itself."""
+
+import math
+
+import onnx_ir as ir
+
+from qwright.graph.operators import attribute, is_read, operand, required
+from qwright.report import Fidelity
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import feeder, integers, is_never_negative, scalar
+from qwright.rewrite.rule import Declined, Outcome, rule
+
+
+@rule(("Conv", "AveragePool", "MaxPool"), Fidelity.ROUNDING)
+def fold_pad(node: ir.Node, edit: Editor) -> Outcome:
+    """Pad goes into a Conv's or a pool's own pads, where those are filled with the same value."""
+    pad = feeder(node, "Pad")
+    if pad is None:
+        return None
+    added = _spatial_pads(pad, edit)
+    if added is None or attribute(pad, "mode", "constant") != "constant":
+        return Declined("it does not add a constant border to the spatial axes alone")
+    auto_pad = attribute(node, "auto_pad", "NOTSET")
+    if auto_pad.startswith("SAME"):
+        return Declined("the operator finds its own pads from its input's size")
+    own = (auto_pad == "NOTSET" and attribute(node, "pads")) or [0] * len(added)
+    pads = [a + b for a, b in zip(own, added, strict=True)]
+    fill = attribute(pad, "value", 0.0) if operand(pad, 2) is None else scalar(operand(pad, 2))
+    if node.op_type == "MaxPool":
+        same_fill = fill == -math.inf or (fill == 0 and is_never_negative(required(pad)))
+    else:
+        counts_own = node.op_type == "Conv" or attribute(node, "count_include_pad") or not any(own)
+        same_fill = fill == 0 and counts_own
+    if not same_fill:
+        return Declined(f"{node.op_type} pads with another value")
+    if node.op_type != "Conv" and not _windows_stay_the_same(node, pads):
+        return Declined("the pool would place its windows differently")
+    counted = {"count_include_pad": 1} if node.op_type == "AveragePool" else {}
+    inputs = [required(pad), *node.inputs[1:]]
+    edit.replace(
+        node.outputs[0],
+        edit.copy(node, node, inputs, pads=pads, auto_pad=None, **counted).outputs[0],
+    )
+    return None
+
+
+def _spatial_pads(pad: ir.Node, edit: Editor) -> list[int] | None:
+    given, rank = integers(pad, 1, "pads"), edit.shapes[required(pad)].rank
+    if given is None or min(given, default=0) < 0:
+        return None
+    if operand(pad, 3) is None:
+        rank = len(given) // 2
+    axes = integers(pad, 3, default=range(rank or 0))
+    if axes is None or rank is None:
+        return None
+    before, after = [0] * rank, [0] * rank
+    for axis, start, end in zip(axes, given, given[len(axes) :], strict=False):
+        before[axis], after[axis] = start, end
+    return None if any(before[:2] + after[:2]) else before[2:] + after[2:]
+
+
+def _windows_stay_the_same(pool: ir.Node, pads: list[int]) -> bool:
+    """Each window must keep at least one real element, and no index may be read."""
+    kernel = list(attribute(pool, "kernel_shape")) * 2
+    dilated = any(step != 1 for step in attribute(pool, "dilations", ()))
+    plain = not (dilated or attribute(pool, "ceil_mode") or any(map(is_read, pool.outputs[1:])))
+    return plain and all(pad < size for pad, size in zip(pads, kernel, strict=True))

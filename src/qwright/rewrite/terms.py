@@ -1,0 +1,70 @@
+"""Read arithmetic as products and sums, however an exporter ordered and grouped it."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qwright.graph.operators import required
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import either_order, private_producer, scalar
+
+_MOST_FACTORS = 6
+_TOLERANCE = {ir.DataType.FLOAT: 2**-22, ir.DataType.FLOAT16: 2**-10}  # a constant's rounding
+
+
+@dataclass(frozen=True)
+class Product:
+    coefficient: float
+    factors: list[ir.Value]
+
+
+def is_fusable(value: ir.Value, edit: Editor) -> bool:
+    """A fused operator has kernels for these types, and keeps their precision."""
+    return edit.shapes[value].dtype in _TOLERANCE
+
+
+def is_rounding_of(number: float | None, exact: float, like: ir.Value, edit: Editor) -> bool:
+    tolerance = _TOLERANCE.get(edit.shapes[like].dtype or ir.DataType.UNDEFINED, 0)
+    return number is not None and math.isclose(number, exact, rel_tol=tolerance)
+
+
+def product_at(node: ir.Node) -> Product:
+    """A Mul or Div, through the Muls, Divs by a number and cubes that only it reads."""
+    coefficient, factors, pending = 1.0, [], [node]
+    while pending:
+        node = pending.pop()
+        left, right = required(node, 0), required(node, 1)
+        number = scalar(right)
+        if node.op_type == "Mul":
+            parts = [left, right]
+        elif node.op_type == "Div" and number:
+            coefficient, parts = coefficient / number, [left]
+        elif node.op_type == "Pow" and number in (2, 3):
+            parts = [left] * int(number or 0)
+        else:
+            factors.append(node.outputs[0])
+            continue
+        for part in parts:
+            inner = private_producer(part, "Mul", "Div", "Pow") if parts.count(part) == 1 else None
+            if (number := scalar(part)) is not None:
+                coefficient *= number
+            elif inner is not None and len(factors) + len(pending) < _MOST_FACTORS:
+                pending.append(inner)
+            else:
+                factors.append(part)
+    return Product(coefficient, factors)
+
+
+def product_of(value: ir.Value) -> Product:
+    node = private_producer(value, "Mul", "Div", "Pow")
+    return Product(1.0, [value]) if node is None else product_at(node)
+
+
+def plus_number(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """`x` and `c`, if this is `x + c` and has one reader."""
+    add = private_producer(value, "Add")
+    for term, other in either_order(add) if add else ():
+        if (number := scalar(other)) is not None:
+            return term, number
+    return None
