@@ -2,9 +2,12 @@
 
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -46,6 +49,24 @@ def interleaved_ms(runs, rounds):
 def latencies_ms(models, feed, rounds):
     sessions = {name: session(path) for name, path in models.items()}
     return interleaved_ms({n: lambda s=s: s.run(None, feed) for n, s in sessions.items()}, rounds)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float
+
+
+# A child's peak starts at its parent's size, so a small process stands between them.
+_MEASURE = """import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)"""
+
+
+def run_command(command):
+    """None if it fails."""
+    done = subprocess.run([sys.executable, "-c", _MEASURE, *command], capture_output=True)
+    return None if done.returncode else Cost(*map(float, done.stdout.split()))
 
 
 def megabytes(model):

@@ -1,5 +1,6 @@
 """Shape inference beside its rivals: how much is resolved, whether it is true, and how fast."""
 
+import gc
 import logging
 import re
 import sys
@@ -16,7 +17,9 @@ from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 import qwright
 from benchmarks import harness, models, samples
+from qwright.graph.load import open_model
 from qwright.report import TensorInfo
+from qwright.shapes import annotate
 from tests.shapes import onnx_cases, oracle
 
 
@@ -24,12 +27,31 @@ def load(path):
     return onnx.load(path, load_external_data=False)
 
 
-TOOLS = {  # each takes a file, and gives the annotated model in its own form
-    "qwright": lambda path: qwright.infer_shapes(path).model,
-    "ORT's script": lambda path: SymbolicShapeInference.infer_shapes(load(path), auto_merge=True),
-    "onnx-shape-inference": lambda path: onnx_shape_inference.infer_symbolic_shapes(ir.load(path)),
-    "onnx": lambda path: onnx.shape_inference.infer_shapes(load(path), data_prop=True),
+def ours(model):
+    annotate(model)
+    return model
+
+
+def with_ort(model):
+    return SymbolicShapeInference.infer_shapes(model, auto_merge=True)
+
+
+TOOLS = {  # how each tool loads a file, and how it then annotates the model
+    "qwright": (lambda path: open_model(path).load(), ours),
+    "ORT's script": (onnx.load, with_ort),  # it reads the weights, so it needs them loaded
+    "onnx-shape-inference": (ir.load, onnx_shape_inference.infer_symbolic_shapes),
+    "onnx": (load, lambda model: onnx.shape_inference.infer_shapes(model, data_prop=True)),
 }
+
+
+def timed(tool, path):
+    """The annotated model, and the milliseconds to load and to infer."""
+    gc.collect()
+    start = time.perf_counter()
+    model = TOOLS[tool][0](path)
+    loaded = time.perf_counter()
+    model = TOOLS[tool][1](model)
+    return model, 1000 * (loaded - start), 1000 * (time.perf_counter() - loaded)
 
 
 def erased(source, path):
@@ -97,24 +119,31 @@ def count_contradicted(path, tensors):
 
 
 def row(name, path):
-    cells, runs = {}, {}
-    for tool, infer in TOOLS.items():
+    shares, times = {}, {}
+    for tool in TOOLS:
         try:
-            tensors, symbols = tensors_of(infer(path))
+            tensors, symbols = tensors_of(timed(tool, path)[0])
         except Exception:
             if tool == "qwright":
                 raise
-            cells[tool] = "raises"
             continue
-        cells[tool], runs[tool] = f"{share_resolved(tensors, symbols):.1%}", lambda f=infer: f(path)
+        shares[tool], times[tool] = share_resolved(tensors, symbols), []
         if tool == "qwright":
             wrong = count_contradicted(path, tensors)
-    times = harness.interleaved_ms(runs, rounds=3)
-    rivals = [ms for tool, ms in times.items() if tool not in ("qwright", "onnx")]
-    figures = [
-        cell + (f", {times[tool]:.0f} ms" if tool in times else "") for tool, cell in cells.items()
+    for _ in range(3):
+        for tool, taken in times.items():
+            taken.append(timed(tool, path)[1:])
+    median = {tool: np.median(taken, axis=0) for tool, taken in times.items()}
+    cells = [
+        f"{shares[tool]:.1%}; {median[tool][0]:.0f} + {median[tool][1]:.0f}"
+        if tool in shares
+        else "raises"
+        for tool in TOOLS
     ]
-    return [name, *figures, wrong, f"{times['qwright'] / min(rivals):.2f}" if rivals else ""]
+    rivals = [ms for tool, ms in median.items() if tool not in ("qwright", "onnx")]
+    alone = median["qwright"][1] / min((ms[1] for ms in rivals), default=np.nan)
+    whole = median["qwright"].sum() / min((ms.sum() for ms in rivals), default=np.nan)
+    return [name, *cells, wrong, f"{alone:.2f}; {whole:.2f}"]
 
 
 def real_models(names):
@@ -125,7 +154,7 @@ def real_models(names):
             rows.append(row(name, erased(source, Path(folder, "plain.onnx"))))
             after = fused(source, Path(folder, "ort.onnx"))
             rows.append(row(f"{name}, fused", erased(after, Path(folder, "fused.onnx"))))
-    harness.print_table(["model", *TOOLS, "contradicted", "share of fastest symbolic rival"], rows)
+    harness.print_table(["model", *TOOLS, "contradicted", "time: inferring; with loading"], rows)
 
 
 def operator_cases():

@@ -112,7 +112,7 @@ def test_bad_usage_exits_2_with_a_short_error(folder, line, message):
 
 
 def test_a_traceback_needs_verbose(monkeypatch):
-    monkeypatch.setattr("qwright.pipeline.optimizing.rewrite", lambda *_: {}["bug"])
+    monkeypatch.setattr("qwright.pipeline.optimizing.run_stages", lambda *_: {}["bug"])
     plain, verbose = invoke(OPTIMIZE), invoke(f"{OPTIMIZE} -v")
     assert plain.exit_code == verbose.exit_code == 1
     assert plain.stderr == "error: KeyError: 'bug'. Add -v for the traceback.\n"
@@ -179,7 +179,7 @@ def test_long_work_shows_progress_on_a_terminal_and_a_stop_cleans_up(folder, mon
     monkeypatch.setenv("TERM", "xterm")
     code = f"""import sys, time, qwright.cli.progress, qwright.pipeline.optimizing
 qwright.cli.progress.DELAY_SECONDS = 0.01
-qwright.pipeline.optimizing.rewrite = lambda *_: time.sleep(20)
+qwright.pipeline.optimizing.run_stages = lambda *_: time.sleep(20)
 sys.argv[1:] = {OPTIMIZE.split()}
 qwright.cli.main()"""
     screen, terminal = pty.openpty()

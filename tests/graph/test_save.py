@@ -129,7 +129,7 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(tmp_path, mon
     (tmp_path / "file").touch()
     (tmp_path / "folder").mkdir()
     (tmp_path / "dangling").symlink_to("nowhere")
-    monkeypatch.setattr("qwright.pipeline.optimizing.rewrite", None)
+    monkeypatch.setattr("qwright.pipeline.optimizing.run_stages", None)
     with pytest.raises(qwright.InputError, match=r"Cannot write|is a folder"):
         qwright.optimize(linear(), tmp_path / name, verify=False)
 

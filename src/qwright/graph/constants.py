@@ -46,7 +46,8 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 def tensor_of_constant(attributes: Mapping[str, ir.Attr]) -> ir.TensorProtocol | None:
     for name, attribute in attributes.items():
         if name == "value":
-            return attribute.as_tensor()
+            tensor: ir.TensorProtocol = attribute.value  # `as_tensor` checks a protocol, slowly
+            return tensor
         if name in _LITERALS:
             return ir.Tensor(np.array(attribute.value, _LITERALS[name]))
     return None

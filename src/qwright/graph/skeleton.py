@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from qwright.graph import opaque
+from qwright.graph.collector import collector_paused
 from qwright.graph.constants import mark_ir3_constants
 from qwright.graph.walk import proto_graphs, proto_tensors
 from qwright.graph.weights import BIG, alias, placeholder, swap_tensors
@@ -23,6 +24,7 @@ class Skeleton:
     weights: list[ir.TensorProtocol]
 
     @staticmethod
+    @collector_paused()
     def of(model: ir.Model) -> "Skeleton":
         weights: list[ir.TensorProtocol] = []
 
@@ -47,6 +49,7 @@ class Skeleton:
         proto.CopyFrom(self.proto)
         return proto
 
+    @collector_paused()
     def model(self) -> ir.Model:
         """A new model, which shares nothing that can change with any other."""
         proto = self.copy_of_proto()

@@ -1,14 +1,16 @@
 """Refuse a graph that has no meaning, and sort one that is merely out of order."""
 
+import functools
 import graphlib
 import math
 from collections.abc import Iterable, Iterator, MutableSequence
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, Message
 
-from qwright.graph.walk import proto_graphs, proto_subgraphs
+from qwright.graph.walk import proto_bodies, proto_graphs, proto_subgraphs
 from qwright.report import InputError, listed
 
 MAX_NESTING = 24  # subgraphs within subgraphs, or calls within calls; protobuf ends at about 32
@@ -78,17 +80,29 @@ def check_inline_data(tensor: onnx.TensorProto) -> None:
         raise invalid(f"the values of tensor '{tensor.name}' do not fill its shape")
 
 
-def _check_fields(message: Message) -> None:
+def _check_fields(model: onnx.ModelProto) -> None:
     """Protobuf reads these faults without a word, but they cannot be written back."""
-    if isinstance(message, onnx.AttributeProto) and not message.type:
-        raise invalid(f"attribute {message.name!r} has no type")
-    for field, value in message.ListFields():
-        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
-            for item in value if field.is_repeated else (value,):
-                if isinstance(item, bytes):
-                    raise invalid(f"the {field.name} {item[:40]!r} is not UTF-8 text")
-                if not isinstance(item, str):
-                    _check_fields(item)
+    try:
+        _strict_model().FromString(model.SerializeToString())
+    except DecodeError as error:
+        raise invalid("a name or a note in it is not UTF-8 text") from error
+    for body in proto_bodies(model):
+        for node in body.node:
+            for attribute in node.attribute:
+                if not attribute.type:
+                    raise invalid(f"attribute {attribute.name!r} has no type")
+
+
+@functools.cache
+def _strict_model() -> type[Message]:
+    """ModelProto under proto3's rules, by which the parser itself checks that text is UTF-8."""
+    schema = descriptor_pb2.FileDescriptorProto.FromString(
+        onnx.ModelProto.DESCRIPTOR.file.serialized_pb
+    )
+    schema.syntax = "proto3"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("onnx.ModelProto"))
 
 
 def _sort_graph(graph: onnx.GraphProto) -> list[str]:

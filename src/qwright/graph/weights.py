@@ -57,7 +57,7 @@ class StoredTensor(ir.LazyTensor):
     """A tensor in a `WeightFile`. Each read makes a new array, so nothing needs releasing."""
 
     def __init__(self, file: WeightFile, offset: int, like: ir.TensorProtocol) -> None:
-        super().__init__(self._unpacked, like.dtype, ir.Shape(like.shape.numpy()), **_labels(like))
+        super().__init__(self._unpacked, like.dtype, _shape_of(like), **_labels(like))
         self.file = file
         self.offset = offset
 
@@ -83,9 +83,7 @@ def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The same data under a name of its own: onnx-ir renames a tensor with its value."""
     if isinstance(tensor, StoredTensor):
         return StoredTensor(tensor.file, tensor.offset, tensor)
-    return ir.LazyTensor(
-        lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), **_labels(tensor)
-    )
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, _shape_of(tensor), **_labels(tensor))
 
 
 def deferred(
@@ -108,8 +106,15 @@ def digest(tensor: ir.TensorProtocol) -> bytes:
 
 
 def placeholder(tensor: ir.TensorProtocol, location: str) -> ir.TensorProtocol:
-    shape = ir.Shape(tensor.shape.numpy())
+    shape = _shape_of(tensor)
     return ir.ExternalTensor(location, None, None, tensor.dtype, shape=shape, **_labels(tensor))
+
+
+def _shape_of(tensor: ir.TensorProtocol) -> ir.Shape:
+    shape = tensor.shape
+    return (
+        shape if type(shape) is ir.Shape and shape.frozen else ir.Shape(shape.numpy(), frozen=True)
+    )
 
 
 def _labels(tensor: ir.TensorProtocol) -> dict[str, Any]:

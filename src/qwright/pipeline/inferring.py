@@ -1,12 +1,13 @@
 """`infer_shapes`: annotate every tensor with its type and symbolic shape."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.job import OutputLike, start
 from qwright.pipeline.result import Result
-from qwright.report import progress
+from qwright.report import Report, Status, Verification, progress
 from qwright.shapes import annotate
 
 
@@ -17,8 +18,12 @@ def infer_shapes(
     with start(model, output, None, dim) as job:
         progress("Inferring shapes")
         findings, notes = annotate(job.model)
+        before = job.summary()
+        not_run = Verification(Status.UNCHECKED, unchecked=["Annotating changes no value."])
+        after = replace(before, path=None)
+        report = Report("shapes", None, before, after, not_run, notes=notes, shapes=findings)
+        if job.destination is None:
+            return Result(job.model, report, job.source)
         draft = job.draft(Skeleton.of(job.model))
-        report = job.report("shapes", None, draft, None)
-        report.shapes, report.notes = findings, notes
-        report.verification.unchecked = ["Annotating changes no value, so nothing was run."]
+        after.bytes = draft.size
         return job.deliver(draft, report)

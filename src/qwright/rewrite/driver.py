@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from qwright.graph.collector import collector_paused
 from qwright.graph.operators import operator
 from qwright.graph.qdq import Boundary
 from qwright.graph.walk import all_graphs, all_nodes, label
@@ -39,6 +40,7 @@ class History:
         return [Decline(*key, nodes) for key, nodes in self.declined.items()]
 
 
+@collector_paused()
 def rewrite(
     model: ir.Model, rules: Sequence[Rule], target: Target, limit: int | None = None
 ) -> History:

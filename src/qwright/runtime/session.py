@@ -1,6 +1,7 @@
 """One model loaded in ONNX Runtime on the CPU."""
 
 import ctypes
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
 from qwright.kernels.formats import Array
 from qwright.report import brief
@@ -20,7 +20,14 @@ Feed: TypeAlias = Mapping[str, Any]
 _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 _FATAL_ONLY = 4
 
-ort.disable_telemetry_events()
+
+@functools.cache
+def _runtime() -> Any:
+    """Imported on use: much work needs no run, and the import takes a while."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
 
 
 class RunError(Exception):
@@ -38,6 +45,7 @@ class Session:
     """With `optimized` off, the graph runs node by node as written, which shows what it means."""
 
     def __init__(self, model: Path | bytes, *, optimized: bool, threads: int = 0) -> None:
+        ort = _runtime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
@@ -77,9 +85,9 @@ def _is_ml_dtype(value: object) -> bool:
 
 def _to_runtime(array: Array) -> Any:
     if not _is_ml_dtype(array):
-        return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+        return _runtime().OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
     tensor = ir.Tensor(array)
-    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, int(tensor.dtype))
+    value = _runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, int(tensor.dtype))
     ctypes.memmove(value.data_ptr(), tensor.tobytes(), tensor.nbytes)
     return value
 

@@ -1,37 +1,43 @@
 """Write what inference found into a model, and say what it could not find."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
+from qwright.graph.collector import collector_paused
 from qwright.graph.walk import label, subgraphs
 from qwright.report import Finding, ShapeReport, TensorInfo, counted, listed
 from qwright.shapes.declared import declaration_of, fact_of
 from qwright.shapes.dim import Dim, Size, equal, newest
 from qwright.shapes.dim_text import read_expression
 from qwright.shapes.engine import Engine
-from qwright.shapes.facts import Fact, Kind
+from qwright.shapes.facts import Fact, Kind, Pattern, type_name
 
 
+@collector_paused()
 def annotate(model: ir.Model) -> tuple[ShapeReport, list[str]]:
     """Give each computed value its type and shape. Returns the findings, and notes."""
     engine = Engine(model, certain=False)
+    read = functools.cache(lambda name: read_expression(name, engine.symbols))
+    described = functools.cache(_described)  # most tensors share their shape with many others
     tensors, stale, resolved = [], [], 0
     for value, repeats in _computed(model.graph, False):
         fact = engine.fact(value, engine.scope)
+        if value.type is None and fact.dtype and fact.shape is not None:  # nothing to reconcile
+            value.type, (value.shape, dims, is_resolved) = (
+                ir.TensorType(fact.dtype),
+                described(fact.shape, repeats),
+            )
+            tensors.append(TensorInfo(str(value.name), type_name(fact.dtype), list(dims)))
+            resolved += is_resolved
+            continue
         resolved += fact.is_resolved()
-        declared = fact_of(
-            value.type, value.shape, lambda name: read_expression(name, engine.symbols)
-        )
-        if _contradicts(declared, fact):
+        if _contradicts(declared := fact_of(value.type, value.shape, read), fact):
             stale.append(f"'{value.name}' ({declared}, but is {fact})")
             value.shape = None
-        _write(
-            value,
-            fact,
-            _resolved_only if repeats else str,
-            is_interface=value.is_graph_output() and value.graph is model.graph,
-        )
+        is_interface = value.is_graph_output() and value.graph is model.graph
+        _write(value, fact, _resolved_only if repeats else str, is_interface=is_interface)
         tensors.append(_info(value))
     for value in model.graph.outputs:  # those that no node computes
         if value.producer() is None and value.shape is None:
@@ -61,6 +67,12 @@ def _computed(graph: ir.Graph, repeats: bool) -> Iterator[tuple[ir.Value, bool]]
 def _resolved_only(dim: Dim) -> str | None:
     """One symbol stands for one size in a run, so what varies between iterations gets no name."""
     return None if newest(dim) else str(dim)
+
+
+def _described(shape: Pattern, repeats: bool) -> tuple[ir.Shape, list[int | str | None], bool]:
+    name = _resolved_only if repeats else str
+    dims = [name(size) if isinstance(size, Dim) else size for size in shape]
+    return ir.Shape(dims, frozen=True), dims, Fact(ir.DataType.FLOAT, tuple(shape)).is_resolved()
 
 
 def _write(

@@ -11,16 +11,19 @@ from qwright.shapes.dim_text import read_expression
 from qwright.shapes.facts import Fact, Kind
 
 _CONTAINERS = {Kind.SEQUENCE: ir.SequenceType, Kind.OPTIONAL: ir.OptionalType}
+_KINDS: dict[type, Kind] = {ir.TensorType: Kind.TENSOR, ir.SparseTensorType: Kind.TENSOR} | {
+    container: kind for kind, container in _CONTAINERS.items()
+}
 
 
 def fact_of(declared: Any, shape: ir.Shape | None, read: Callable[[str], Size | None]) -> Fact:
     """`read` gives the size that a dim's name stands for."""
-    for kind, container in _CONTAINERS.items():
-        if isinstance(declared, container):
-            # A name in a sequence's type may stand for another size in each item.
-            read = read if kind is Kind.OPTIONAL else lambda _: None
-            return Fact(kind=kind, element=fact_of(declared.elem_type, shape, read))
-    dtype = declared.dtype if isinstance(declared, ir.TensorType | ir.SparseTensorType) else None
+    kind = _KINDS.get(type(declared))
+    if kind is Kind.SEQUENCE:  # a name in its type may stand for another size in each item
+        return Fact(kind=kind, element=fact_of(declared.elem_type, shape, lambda _: None))
+    if kind is Kind.OPTIONAL:
+        return Fact(kind=kind, element=fact_of(declared.elem_type, shape, read))
+    dtype = None if kind is None else declared.dtype
     if shape is None:
         return Fact(dtype or None)
     sizes = (

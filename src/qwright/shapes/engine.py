@@ -1,7 +1,7 @@
 """Walk a model once, and find a `Fact` for every value."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from qwright.shapes.facts import LONGEST_EXPRESSION, MOST_REVISITS, Fact, Kind, 
 from qwright.shapes.registry import SHAPE_RULES, VALUE_RULES, Output, ShapeRule, resolve_type
 from qwright.shapes.schemas import infer_with_onnx, output_types
 
-_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Scope:
     omitted: frozenset[ir.Value] = frozenset()
     lengths: set[Size] = field(default_factory=set)  # sizes of tensors, and so never negative
     always_runs: bool = True
+    in_function: bool = False
 
     def inner(self) -> "Scope":
         return replace(self, lengths=set(self.lengths), always_runs=False)
@@ -81,10 +82,11 @@ class Engine:
             for value in node.inputs
         ]
         call = Call(node, inputs, node.attributes.data, scope, self)
-        rule, reason = SHAPE_RULES.get((node.domain, node.op_type)), "a size depends on data"
+        key = (node.domain, node.op_type)
+        rule, reason = SHAPE_RULES.get(key), "a size depends on data"
         results: Sequence[Output] = ()
         try:
-            if any(attribute.ref_attr_name for attribute in call.attributes.values()):
+            if scope.in_function and any(a.ref_attr_name for a in call.attributes.values()):
                 known, rule = rule, None
                 call.attributes, rule = _bound_attributes(node, scope), known
             results = self._infer(call, rule)
@@ -102,9 +104,10 @@ class Engine:
             fact = result if isinstance(result, Fact) else _typed(call, rule, index, result)
             if fact.shape is None and fact.kind is Kind.TENSOR and value.name:
                 fact, gaps = self._as_declared(value, fact), True
-            scope.facts[value] = fact = self._completed(fact, node)
-            if index == 0 and not fact.may_have_values and carries_values(fact.dtype, fact.shape):
-                scope.facts[value] = _with_values(call, fact) if results else fact
+            fact = self._completed(fact, node)
+            if index == 0 and results and (compute := VALUE_RULES.get(key)):
+                fact = _with_values(call, fact, compute)
+            scope.facts[value] = fact
         if (gaps or self.serial > serial) and all(f is None or f.is_resolved() for f in inputs):
             outputs = [scope.facts[value] for value in node.outputs if value.name]
             if not all(fact.is_resolved() for fact in outputs):
@@ -130,12 +133,13 @@ class Engine:
             omitted=frozenset(v for index, v in enumerate(function.inputs) if not call.has(index)),
             lengths=call.scope.lengths,
             always_runs=call.scope.always_runs,
+            in_function=True,
         )
         return self.run(function.graph, [fact or Fact() for fact in call.inputs], scope)
 
     def run_alone(self, function: ir.Function) -> Scope:
         """What holds in a function's body whoever calls it."""
-        scope = Scope(_opsets(function.opset_imports), always_runs=False)
+        scope = Scope(_opsets(function.opset_imports), always_runs=False, in_function=True)
         self.run(function.graph, [], scope)
         return scope
 
@@ -219,10 +223,11 @@ def _typed(
         return Fact(None, shape)
 
 
-def _with_values(call: Call, fact: Fact) -> Fact:
-    compute = VALUE_RULES.get((call.node.domain, call.node.op_type))
+def _with_values(call: Call, fact: Fact, compute: Callable[[Call, Fact], object]) -> Fact:
+    if fact.may_have_values or not carries_values(fact.dtype, fact.shape):
+        return fact
     try:
-        found = compute and compute(call, fact)
+        found = compute(call, fact)
         if found is None:
             return fact
         values = np.asarray(found, object).reshape(fact.static_shape() or ())

@@ -1,6 +1,7 @@
 """`Fact`: all that is known about one value before the model runs."""
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -119,8 +120,12 @@ class Fact:
     def __str__(self) -> str:
         if self.kind is not Kind.TENSOR:
             return f"{self.kind.name.lower()} of {self.element or '?'}"
-        dtype = "?" if self.dtype is None else self.dtype.numpy().name.replace("object", "string")
-        return dtype + ("[...]" if self.shape is None else shape_text(self.shape))
+        return type_name(self.dtype) + ("[...]" if self.shape is None else shape_text(self.shape))
+
+
+@functools.cache
+def type_name(dtype: ir.DataType | None) -> str:
+    return dtype.numpy().name.replace("object", "string") if dtype else "?"
 
 
 def shape_text(shape: Pattern) -> str:
