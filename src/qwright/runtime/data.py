@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.hub import HubFile
 from qwright.graph.load import user_path
 from qwright.graph.walk import required_inputs
 from qwright.kernels.formats import Array
@@ -20,12 +21,23 @@ DataLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapp
 
 
 @dataclass(frozen=True)
+class DataOptions:
+    """How text and images become arrays."""
+
+    tokenizer: str | None = None  # a tokenizer.json, a folder with one, or a repository's name
+    preprocessor: str | None = None  # a preprocessor_config.json, named in the same ways
+    mean: Sequence[float] | None = None  # per channel, of pixels in 0..1; overrides the config
+    std: Sequence[float] | None = None
+    beside: Path | HubFile | None = None  # where to look for a config when none is named
+
+
+@dataclass(frozen=True)
 class Data:
-    feeds: list[Feed]
+    feeds: Sequence[Feed]
     notes: list[str]
 
 
-def read_data(data: DataLike, model: ir.Model) -> Data:
+def read_data(data: DataLike, model: ir.Model, options: DataOptions = DataOptions()) -> Data:  # noqa: B008
     """In an `.npz` or a dict, axis 0 holds the samples. In a list of dicts, each is a sample."""
     fitter = _Fitter(model)
     if isinstance(data, str | os.PathLike):
