@@ -7,10 +7,11 @@ import onnx_ir as ir
 from onnx import inliner, version_converter
 
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import all_nodes, label
+from qwright.graph.walk import all_nodes, label, proto_bodies
 from qwright.report import InputError, brief, listed
 
 OLDEST = 7
+_ASIDE = "qwright.unconverted"
 
 
 def opset_of(model: ir.Model) -> int:
@@ -28,7 +29,7 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
     try:
         if result.functions:  # the converter would leave their bodies at the old version
             result = inliner.inline_local_functions(result)
-        converted = version_converter.convert_version(result, version)
+        converted = _convert(result, version)
     except (
         version_converter.ConvertError,
         onnx.shape_inference.InferenceError,
@@ -40,9 +41,12 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
             f" {_obstacle(model, version, error)}. Export it with opset {version}."
         ) from error
     # The converter rebuilds the graph and forgets the rest, so take nothing else from it.
-    for field in ("node", "initializer", "value_info"):
-        result.graph.ClearField(field)
-        getattr(result.graph, field).extend(getattr(converted.graph, field))
+    result.graph.ClearField("node")
+    result.graph.node.extend(converted.graph.node)
+    for field in ("initializer", "value_info"):
+        entries = getattr(result.graph, field)
+        known = {entry.name for entry in entries}
+        entries.extend(e for e in getattr(converted.graph, field) if e.name not in known)
     for entry in result.opset_import:
         if entry.domain in ("", "ai.onnx"):
             entry.version = version
@@ -54,6 +58,20 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     result.ir_version = max(result.ir_version, needed, 4)
     return Skeleton(result, skeleton.weights).model()
+
+
+def _convert(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    """Hide from the converter the operators that ONNX Runtime adds to the standard domain."""
+    for node in (node for body in proto_bodies(model) for node in body.node):
+        if not node.domain and not onnx.defs.has(node.op_type):
+            node.domain = _ASIDE
+    model.opset_import.add(domain=_ASIDE, version=1)
+    converted = version_converter.convert_version(model, version)
+    model.opset_import.pop()
+    for node in (node for body in proto_bodies(converted) for node in body.node):
+        if node.domain == _ASIDE:
+            node.ClearField("domain")
+    return converted
 
 
 def _obstacle(model: ir.Model, version: int, error: Exception) -> str:
@@ -68,6 +86,7 @@ def _obstacle(model: ir.Model, version: int, error: Exception) -> str:
     changed = {
         s.name for s in onnx.defs.get_all_schemas_with_history() if s.since_version in between
     }
-    if any(re.search(rf"\b{name}\b", cause) for name in names & changed):
+    suspects = sorted(names & changed)
+    if not suspects or any(re.search(rf"\b{name}\b", cause) for name in suspects):
         return cause
-    return f"one of {listed(sorted(names & changed))} does not convert ({cause})"
+    return f"one of {listed(suspects)} does not convert ({cause})"

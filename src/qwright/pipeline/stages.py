@@ -49,7 +49,8 @@ def run_stages(job: Job, rules: Sequence[Rule], target: Target) -> tuple[list[St
     for _ in range(_MOST_ROUNDS):
         if not (run(safe) and run(lossy)):
             break
-    run(last)
+    if last:  # with the exact rules, to tidy up after it
+        run([*last, *(rule for rule in safe if rule.fidelity is Fidelity.EXACT)])
     whole = History(settled=all(history.settled for history in latest.values()))
     for stage in stages:
         whole.fired += stage.history.fired

@@ -28,6 +28,7 @@ def strip_qdq(dq: ir.Node, edit: Editor) -> Outcome:
     one, other = edit.params(q), edit.params(dq)
     if one is None or other is None:
         return NOT_CONSTANT
+    result_type = ir.DataType.from_numpy(arithmetic_type(dq, other))
     narrower = min(one.scale.dtype, other.scale.dtype, key=lambda dtype: dtype.itemsize)
     one, other = (
         QuantParams(p.scale.astype(narrower), p.zero_point, p.axis, p.block_size)
@@ -40,8 +41,7 @@ def strip_qdq(dq: ir.Node, edit: Editor) -> Outcome:
             "the codes are moved between Q and DQ, and their scale is not one positive number"
         )
     value = required(q)
-    source_type, result_type = edit.shapes[value].dtype, edit.shapes[dq.outputs[0]].dtype
-    if result_type is not None and source_type != result_type:
+    if edit.shapes[value].dtype != result_type:
         value = edit.op(dq, "Cast", value, to=int(result_type))
     # Quantizers delete a Relu when the lowest code stands for 0.
     clamps = (
@@ -110,17 +110,21 @@ def integer_io(node: ir.Node, edit: Editor) -> Outcome:
         return NOT_CONSTANT
     if params.storage.name not in ("int8", "uint8", "int16", "uint16"):
         return Declined(f"runtimes do not take or give {params.storage} tensors")
+    if params.block_size:
+        return Declined("a caller can be given one scale or one for each channel, but not blocks")
     if not is_input:
         edit.give_codes(
             node, Boundary(str(value.name), False, params, arithmetic_type(node, params))
         )
         return None
+    precision = division_type(node, params, edit.opset)
     twins = all(
-        index == 0 and operator(q) == Q and not mismatch(node, q, edit) for q, index in value.uses()
+        (operator(q), index) == (Q, 0)
+        and not mismatch(node, q, edit)
+        and division_type(q, params, edit.opset) == precision
+        for q, index in value.uses()
     )
     if value.is_initializer() or value.is_graph_output() or not twins:
         return Declined("the input is also used in float, or with other parameters")
-    edit.take_codes(
-        value, Boundary(str(value.name), True, params, division_type(node, params, edit.opset))
-    )
+    edit.take_codes(value, Boundary(str(value.name), True, params, precision))
     return None

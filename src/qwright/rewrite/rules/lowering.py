@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import MICROSOFT, attribute, operand, required
+from qwright.graph.operators import DQ, MICROSOFT, attribute, operand, operator, required
 from qwright.graph.units import NodeUnit, weight_channel_axis
+from qwright.graph.weights import BIG
 from qwright.kernels import pack
 from qwright.kernels.formats import FLOAT32, FLOAT64, Array
 from qwright.kernels.params import QuantParams
@@ -80,6 +81,14 @@ def _unfit(
         return Declined("a scale is not positive")
     if set(node.attributes) - {*form.attributes, "beta"}:
         return Declined(f"{form.name} lacks one of its attributes")
+    if edit.target.wants_unsigned_activations and grids[0].storage == np.int8:
+        return Declined("the target's integer operators are slow on int8 activations")
+    if not form.domain and edit.opset < 10:
+        return Declined(f"{form.name} needs --opset 10 or later")
+    if attribute(node, "ceil_mode") and attribute(node, "count_include_pad"):
+        return Declined(f"{form.name} counts what ceil_mode adds as padding")
+    if node.op_type == "Softmax" and (steps := 1 / float(grids[-1].scale)) % 1 > steps / 250:
+        return Declined(f"{form.name} cuts 1 / scale down to a whole number")
     if weight is None:
         return None
     if (grids[0].storage.name, weight.storage.name) == ("int8", "uint8"):
@@ -112,6 +121,15 @@ def _unfit_bias(
     return None
 
 
+def _only_multiplies(codes: ir.Value) -> bool:
+    return all(
+        operator(dq) == DQ
+        and not dq.outputs[0].is_graph_output()
+        and all((operator(node), index) == ("MatMul", 1) for node, index in dq.outputs[0].uses())
+        for dq in codes.consumers()
+    )
+
+
 def _lower_blocked(node: ir.Node, dq: ir.Node, edit: Editor) -> Outcome:
     grid, tensor = edit.params(dq), constant_tensor(required(dq))
     if grid is None or tensor is None:
@@ -123,6 +141,8 @@ def _lower_blocked(node: ir.Node, dq: ir.Node, edit: Editor) -> Outcome:
         return Declined("MatMulNBits takes integers of 4 or 8 bits")
     if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or dtype.numpy() != grid.scale.dtype:
         return Declined("MatMulNBits takes float32 or float16 scales, of the input's type")
+    if tensor.nbytes >= BIG and not _only_multiplies(required(dq)):
+        return Declined("the weight is also read in another way, so the file would grow")
     (rows, columns), lowest = tensor.shape.numpy(), grid.code_range[0]
 
     def packed(codes: Array, multiple: int) -> Array:

@@ -40,7 +40,7 @@ def sink_dequantize(node: ir.Node, edit: Editor) -> Outcome:
         return params
     moved = edit.copy(node, node, [required(dq), *node.inputs[1:]])
     pairs = [
-        (old, new) for old, new in zip(node.outputs, moved.outputs, strict=True) if is_read(old)
+        (old, new) for old, new in zip(node.outputs, moved.outputs, strict=False) if is_read(old)
     ]
     for old, new in [(old, _like(dq, node, new, params, edit)) for old, new in pairs]:
         edit.replace(old, new)
@@ -78,8 +78,8 @@ def _like(
 ) -> ir.Value:
     """Another such Q or DQ, on `source`."""
     inputs = parameter_inputs(before, params, edit) if params.block_size else model.inputs[1:]
-    axis = {} if params.axis is None else {"axis": params.axis}
-    return edit.copy(model, before, [source, *inputs], **axis).outputs[0]
+    layout = {"axis": params.axis, "block_size": params.block_size or None}
+    return edit.copy(model, before, [source, *inputs], **layout).outputs[0]
 
 
 def _params_across(

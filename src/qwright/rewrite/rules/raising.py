@@ -11,6 +11,7 @@ from qwright.kernels.formats import FLOAT32, UINT8, Array
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import is_shared_weight
 from qwright.rewrite.qoperators import BY_NAME
 from qwright.rewrite.quantizers import NOT_CONSTANT, add_quantizer
 from qwright.rewrite.rule import Declined, Outcome, rule
@@ -48,8 +49,17 @@ def raise_qoperators(node: ir.Node, edit: Editor) -> Outcome:
     result = _grid(node, out, node.outputs[0], 0, edit)
     if len(grids) < len(operands) or (result is None and operand(node, out) is not None):
         return NOT_CONSTANT
-    if any(g.axis is not None and (i != 1 or g.scale.ndim > 1) for i, g in enumerate(grids)):
+    if (result is not None and result.axis is not None) or any(
+        g.axis is not None and (i != 1 or g.scale.ndim > 1) for i, g in enumerate(grids)
+    ):
         return Declined("only a weight may have a scale for each channel")
+    if form.float_operator == "Gemm":
+        if bias is None and edit.opset < 11:
+            return Declined("a Gemm without a bias needs --opset 11 or later")
+        if bias is not None and grids[1].axis is not None:
+            shape = edit.shapes.shape(bias)
+            if not shape or shape[-1] != grids[1].scale.size:
+                return Declined("the channels share one bias, but not one scale")
 
     inputs = [
         add_quantizer(node, DQ, codes, grid, edit)
@@ -92,6 +102,8 @@ def _raise_blocked(node: ir.Node, edit: Editor) -> Outcome:
     rows, columns, block = (attribute(node, name) for name in ("K", "N", "block_size"))
     bits, blocks = attribute(node, "bits", 4), -(-rows // block)
     codes, scales, zeros = (constant(operand(node, index)) for index in (1, 2, 3))
+    if bits not in (2, 4, 8):
+        return Declined(f"no DQ reads codes of {bits} bits")
     if edit.opset < (since := 25 if bits == 2 else 21):
         return Declined(f"a blocked DQ of {bits} bits needs --opset {since} or later")
     if codes is None or scales is None or (zeros is None and operand(node, 3) is not None):
@@ -99,6 +111,9 @@ def _raise_blocked(node: ir.Node, edit: Editor) -> Outcome:
     reordered = operand(node, 4) is not None or attribute(node, "weight_prepacked")
     if reordered or (zeros is not None and zeros.dtype != UINT8):
         return Declined("a DQ has no form for reordered weights or fractional zero points")
+    source = required(node, 1)
+    if is_shared_weight(source) and any(operator(n) != _BLOCKED for n in source.consumers()):
+        return Declined("the weight is also read in another way, so the file would grow")
     storage = np.dtype(f"uint{bits}")
 
     def unpacked(packed: Array, count: int) -> Array:
@@ -113,7 +128,7 @@ def _raise_blocked(node: ir.Node, edit: Editor) -> Outcome:
         0,
         block,
     )
-    weight = edit.constant(node, unpacked(codes, rows), f"{required(node, 1).name}_unpacked")
+    weight = edit.constant(node, unpacked(codes, rows), f"{source.name}_unpacked")
     value = edit.op(node, "MatMul", required(node), add_quantizer(node, DQ, weight, grid, edit))
     if (bias := operand(node, 5)) is not None:
         value = edit.op(node, "Add", value, bias)

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant
 from qwright.graph.operators import DQ, attribute, operand, producer, required
+from qwright.graph.qdq import arithmetic_type
 from qwright.graph.units import NodeUnit, weight_channel_axis
 from qwright.kernels import value_range
 from qwright.kernels.formats import FLOAT32, FLOAT64, FORMATS, REAL, Array, Float
@@ -97,6 +98,8 @@ def _existing_grid(node: ir.Node, alpha: float, edit: Editor) -> QuantParams | D
     grid = None if dq is None else edit.params(dq)
     if grid is None:
         return Declined("the weight is neither a constant nor quantized with constant parameters")
+    if dq is not None and arithmetic_type(dq, grid) != grid.scale.dtype:
+        return Declined("the weight's scale is not of the type that the operator computes in")
     if grid.block_size or grid.axis not in (None, weight_channel_axis(node)):
         return Declined("the weight's scales do not lie along its output channels")
     scale = np.asarray(grid.scale.astype(FLOAT64) * alpha).astype(grid.scale.dtype)
