@@ -22,6 +22,7 @@ from qwright.shapes import Shapes
 from qwright.targets import Target
 
 _FEW_READERS = 8
+_OLD_CONSTANT_TYPES = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)  # before opset 9
 
 
 class Editor:
@@ -136,10 +137,18 @@ class Editor:
         if self.has_initializers(reader):
             value.const_value = tensor
             graph.register_initializer(value)
+        elif (
+            self.opset < 9
+            and tensor.dtype not in _OLD_CONSTANT_TYPES
+            and graph not in self._function_of
+        ):
+            value.const_value = tensor
+            self.model.graph.inputs.append(value)  # as IR version 3 wants every initializer
+            self.model.graph.register_initializer(value)
         else:
-            self._insert(
-                ir.node("Constant", [], {"value": tensor}, outputs=[value], name=""), graph[0]
-            )
+            node = ir.node("Constant", [], {"value": tensor}, outputs=[value], name="")
+            self._insert(node, graph[0])
+            self._positions[node] = (-self.edits, math.inf)  # or each would be longer than the last
         if key:
             self._small_constants[key] = value
         return value

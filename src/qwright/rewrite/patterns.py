@@ -7,9 +7,23 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant, constant_tensor
-from qwright.graph.operators import attribute, operand, producer, reader_count, required
+from qwright.graph.operators import (
+    attribute,
+    is_understood,
+    operand,
+    producer,
+    reader_count,
+    required,
+)
+from qwright.graph.randomness import is_random
+from qwright.graph.walk import subgraphs
 from qwright.graph.weights import BIG
 from qwright.rewrite.editor import Editor
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether its inputs and plain attributes alone decide its outputs."""
+    return not subgraphs(node) and is_understood(node, {}) and not is_random(node, {})
 
 
 def is_private(value: ir.Value) -> bool:

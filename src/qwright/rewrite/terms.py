@@ -9,7 +9,7 @@ from qwright.graph.operators import required
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import either_order, private_producer, scalar
 
-_MOST_FACTORS = 6
+_MOST_NODES = 8  # in one product, which keeps a long chain linear
 _TOLERANCE = {ir.DataType.FLOAT: 2**-22, ir.DataType.FLOAT16: 2**-10}  # a constant's rounding
 
 
@@ -31,26 +31,25 @@ def is_rounding_of(number: float | None, exact: float, like: ir.Value, edit: Edi
 
 def product_at(node: ir.Node) -> Product:
     """A Mul or Div, through the Muls, Divs by a number and cubes that only it reads."""
-    coefficient, factors, pending = 1.0, [], [node]
-    while pending:
-        node = pending.pop()
-        left, right = required(node, 0), required(node, 1)
+    coefficient, factors, nodes = 1.0, [], [node]
+    for step in nodes:  # grows as it is read
+        left, right = required(step, 0), required(step, 1)
         number = scalar(right)
-        if node.op_type == "Mul":
+        if step.op_type == "Mul":
             parts = [left, right]
-        elif node.op_type == "Div" and number:
+        elif step.op_type == "Div" and number:
             coefficient, parts = coefficient / number, [left]
-        elif node.op_type == "Pow" and number in (2, 3):
+        elif step.op_type == "Pow" and number in (2, 3):
             parts = [left] * int(number or 0)
         else:
-            factors.append(node.outputs[0])
+            factors.append(step.outputs[0])
             continue
         for part in parts:
             inner = private_producer(part, "Mul", "Div", "Pow") if parts.count(part) == 1 else None
             if (number := scalar(part)) is not None:
                 coefficient *= number
-            elif inner is not None and len(factors) + len(pending) < _MOST_FACTORS:
-                pending.append(inner)
+            elif inner is not None and len(nodes) < _MOST_NODES:
+                nodes.append(inner)
             else:
                 factors.append(part)
     return Product(coefficient, factors)

@@ -49,7 +49,7 @@ def _channels(layer: ir.Node, edit: Editor) -> _Channels | None:
         if edit.shapes.shape(required(layer, 1)) != (output.shape[-1],):
             return None
     count = output.shape[axis]
-    return _Channels(rank, axis, count) if isinstance(count, int) else None
+    return _Channels(rank, axis, count) if isinstance(count, int) and count else None
 
 
 @rule("BatchNormalization", Fidelity.ROUNDING)
@@ -101,8 +101,12 @@ def _absorb(
         return Declined("the weight is quantized")
     if tensor is None or (old_bias is not None and bias is None):
         return Declined("the weight or the bias is not constant")
-    if scale is not None and is_shared_weight(weight):
-        return Declined("the weight is shared, so the file would grow")
+    if (scale is not None and is_shared_weight(weight)) or (
+        old_bias and is_shared_weight(old_bias)
+    ):
+        return Declined("the weight or the bias is shared, so the file would grow")
+    if bias is not None and bias.size > 1 and bias.shape[-1] == 1:
+        return Declined("the bias is a column, so the file would grow")
     dtype = tensor.dtype.numpy()
     if bias is not None:
         kept = (
@@ -113,16 +117,17 @@ def _absorb(
     spread = 1.0 if scale is None else _along_weight(layer, scale, tensor.shape.numpy())
 
     def scaled() -> Array:
-        return np.multiply(tensor.numpy(), spread, dtype=FLOAT64).astype(dtype)
+        result = np.empty(tensor.shape.numpy(), dtype)
+        np.multiply(tensor.numpy(), spread, out=result, dtype=FLOAT64)
+        return result
 
-    # Only float16 is narrow enough for a finite factor of a sane size to overflow it.
-    results = [
-        bias,
-        scale,
-        scaled() if scale is not None and _may_overflow(scale, tensor.dtype) else None,
-    ]
-    if not all(np.isfinite(array).all() for array in results if array is not None):
+    if not all(np.isfinite(array).all() for array in (bias, scale) if array is not None):
         return Declined(f"the new weight or bias is not finite in {dtype}")
+    if scale is not None and _may_leave_range(scale, tensor.dtype):
+        exact = np.multiply(tensor.numpy(), spread, dtype=FLOAT64)
+        error = np.linalg.norm(exact.astype(dtype) - exact)
+        if not error <= np.finfo(dtype).eps * np.linalg.norm(exact):
+            return Declined(f"the new weight would overflow or underflow {dtype}")
     if scale is not None:
         weight = edit.constant(
             layer, deferred(scaled, tensor.dtype, tensor.shape.numpy()), f"{weight.name}_scaled"
@@ -134,8 +139,9 @@ def _absorb(
     return None
 
 
-def _may_overflow(scale: Array, dtype: ir.DataType) -> bool:
-    return dtype == ir.DataType.FLOAT16 or bool(np.abs(scale).max(initial=0) > 1e12)
+def _may_leave_range(scale: Array, dtype: ir.DataType) -> bool:
+    """Only float16 is too narrow for a factor of a sane size, so other weights stay unread."""
+    return dtype == ir.DataType.FLOAT16 or not 1e-12 < np.abs(scale).max() < 1e12
 
 
 def _along_weight(layer: ir.Node, scale: Array, shape: Sequence[int]) -> Array:

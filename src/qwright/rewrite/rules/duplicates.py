@@ -5,12 +5,11 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import DQ, is_read, is_understood, operator
-from qwright.graph.randomness import is_random
-from qwright.graph.walk import subgraphs
+from qwright.graph.operators import DQ, is_read, operator
 from qwright.graph.weights import digest, sample
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import is_pure
 from qwright.rewrite.rule import ANY_NODE, INITIALIZER, rule
 from qwright.shapes.dim import Dim
 
@@ -49,7 +48,7 @@ def merge_equal_nodes(node: ir.Node, edit: Editor) -> None:
     other = edit.seen.get(key)
     if other is None or edit.is_erased(other) or _signature(other) != key:
         edit.seen[key] = node
-    elif other is not node and _is_pure(node):
+    elif other is not node and is_pure(node):
         edit.seen[key] = _keep_earlier(node, other, edit)
 
 
@@ -65,10 +64,6 @@ def _frozen(attribute: ir.Attr) -> Hashable:
     if attribute.type is ir.AttributeType.TENSOR and value.dtype != ir.DataType.STRING:
         return value.dtype, value.shape.numpy(), digest(value)
     return repr(value) if attribute.type in _PLAIN else id(value)
-
-
-def _is_pure(node: ir.Node) -> bool:
-    return not subgraphs(node) and is_understood(node, {}) and not is_random(node, {})
 
 
 @rule(ANY_NODE, Fidelity.EXACT)

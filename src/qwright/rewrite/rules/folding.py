@@ -1,33 +1,33 @@
 """What can be computed before the model runs."""
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import constant_tensor
+from qwright.graph.constants import constant, constant_tensor
 from qwright.graph.operators import (
     DQ,
     RESHAPES,
     Q,
     attribute,
     is_read,
-    is_understood,
     operator,
     reader_count,
     required,
 )
-from qwright.graph.randomness import is_random
 from qwright.graph.walk import subgraphs
-from qwright.graph.weights import deferred
+from qwright.graph.weights import BIG, deferred
 from qwright.kernels.formats import STORAGE, Array
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
-from qwright.rewrite.patterns import permutation
+from qwright.rewrite.patterns import is_pure, permutation
 from qwright.rewrite.rule import ANY_NODE, Declined, Outcome, rule
 from qwright.shapes.facts import Fact
 
 GROWTH_ALLOWED = 4096  # bytes, for one node
-_KEPT_IN_MEMORY = 1 << 20  # bytes. A larger result is computed again when it is written.
+_KEPT_IN_MEMORY = 1 << 16  # bytes. A larger result is computed again when it is written.
 _NEVER_FOLDED = ("", "Constant", "Identity", Q, DQ)
 _MANY_READERS = 64
 
@@ -44,20 +44,20 @@ def lift_constant(node: ir.Node, edit: Editor) -> None:
 @rule(ANY_NODE, Fidelity.EXACT)
 def fold_constants(node: ir.Node, edit: Editor) -> Outcome:
     """Compute a node whose inputs are all constant, unless that would make the file grow."""
-    inputs = [value for value in node.inputs if value is not None]
-    if not inputs or not all(map(constant_tensor, inputs)) or operator(node) in _NEVER_FOLDED:
+    if not _reads_only_constants(node):
         return None
-    if subgraphs(node) or not is_understood(node, {}) or is_random(node, {}):
+    if not is_pure(node):
         return Declined("the operator is random, custom, or runs a subgraph")
     outputs = [value for value in node.outputs if is_read(value)]
     if not outputs:
         return None
     facts = [edit.shapes[value] for value in outputs]
-    if any(f.dtype in (None, ir.DataType.STRING) or f.static_shape() is None for f in facts):
-        return Declined("the result is not a numeric tensor of known size")
-    if operator(node) in ("Cast", "CastLike") and _holds_codes(edit.shapes[inputs[0]]):
+    if math.inf in map(_bytes, facts + [edit.shapes[v] for v in node.inputs if v]):
+        return Declined("an input or the result is not a numeric tensor of known size")
+    if operator(node) in ("Cast", "CastLike") and _holds_codes(edit.shapes[required(node)]):
         return Declined("it would expand a quantized weight")
-    if sum(map(_bytes, facts)) > sum(map(_bytes_freed, set(inputs))) + GROWTH_ALLOWED:
+    freed = sum(_bytes_freed(value, node, edit) for value in dict.fromkeys(node.inputs) if value)
+    if sum(map(_bytes, facts)) > freed + GROWTH_ALLOWED:
         return Declined("the file would grow")
     results = _evaluate(node, outputs, facts, edit)
     if isinstance(results, Declined):
@@ -68,28 +68,41 @@ def fold_constants(node: ir.Node, edit: Editor) -> Outcome:
     return None
 
 
+def _reads_only_constants(node: ir.Node) -> bool:
+    inputs = [value for value in node.inputs if value is not None]
+    return (
+        bool(inputs) and all(map(constant_tensor, inputs)) and operator(node) not in _NEVER_FOLDED
+    )
+
+
 def _holds_codes(fact: Fact) -> bool:
     is_stored = fact.dtype is not None and fact.dtype.numpy() in STORAGE
     return is_stored and math.prod(fact.static_shape() or ()) > 1
 
 
 def _bytes(fact: Fact) -> float:
-    return math.prod(fact.static_shape() or ()) * (fact.dtype.itemsize if fact.dtype else 0)
+    shape = fact.static_shape()
+    if shape is None or fact.dtype is None or fact.dtype == ir.DataType.STRING:
+        return math.inf
+    return math.prod(shape) * fact.dtype.itemsize
 
 
-def _bytes_freed(value: ir.Value) -> float:
-    """A constant goes once all its readers are folded, so each is credited with a share."""
-    tensor = constant_tensor(value)
-    if tensor is None or tensor.dtype == ir.DataType.STRING or value.is_graph_output():
+def _bytes_freed(value: ir.Value, node: ir.Node, edit: Editor) -> float:
+    """A constant goes once all its readers are folded, and the others' results take room too."""
+    size = _bytes(edit.shapes[value])
+    if value.is_graph_output() or reader_count(value) > _MANY_READERS:
         return 0
-    if reader_count(value) > _MANY_READERS:
+    others = [reader for reader in value.consumers() if reader is not node]
+    if not all(_reads_only_constants(reader) and is_pure(reader) for reader in others):
         return 0
-    readers = value.consumers()
-    stays = any(
-        operator(reader) in _NEVER_FOLDED or not all(constant_tensor(v) for v in reader.inputs if v)
-        for reader in readers
-    )
-    return 0 if stays else tensor.nbytes / len(readers)
+    taken = sum(_bytes(edit.shapes[v]) for reader in others for v in reader.outputs if is_read(v))
+    return max(size - taken, 0)
+
+
+def _may_trap(division: ir.Node) -> bool:
+    a, b = (constant(value) for value in division.inputs)
+    assert a is not None and b is not None
+    return a.dtype.kind == "i" and bool(np.any(a == np.iinfo(a.dtype).min) and np.any(b == -1))
 
 
 def _evaluate(
@@ -105,6 +118,9 @@ def _evaluate(
     if operator(node) == "Transpose" and (order := permutation(node, edit)) is not None:
         return [deferred(lambda: tensor.numpy().transpose(order), tensor.dtype, shape)]
 
+    if operator(node) in ("Div", "Mod") and _may_trap(node):
+        return Declined("the integer division may overflow, which would end the process")
+
     from qwright.runtime.evaluate import evaluator  # importing ONNX Runtime takes a while
     from qwright.runtime.session import RunError
 
@@ -113,10 +129,17 @@ def _evaluate(
         arrays = evaluate()
     except RunError:
         return Declined("ONNX Runtime cannot compute it")
-    if len(arrays) > 1 or arrays[0].nbytes <= _KEPT_IN_MEMORY:
+    if sum(array.nbytes for array in arrays) <= _KEPT_IN_MEMORY:
         return [*arrays]
+
+    def again(index: int) -> Callable[[], Array]:
+        return lambda: evaluate()[index]
+
     return [
-        deferred(lambda: evaluate()[0], ir.DataType.from_numpy(arrays[0].dtype), arrays[0].shape)
+        deferred(again(index), ir.DataType.from_numpy(array.dtype), array.shape)
+        if array.nbytes >= BIG
+        else array
+        for index, array in enumerate(arrays)
     ]
 
 

@@ -58,7 +58,7 @@ def _fuse(
         return Declined(f"{op_type} needs --opset {since} or later")
     sizes = (edit.shapes.shape(x) or ())[found.axis :]
     fixed = tuple(size for size in sizes if isinstance(size, int))
-    if fixed != sizes:
+    if fixed != sizes or 0 in fixed:
         return Declined("the normalized axes have no fixed size")
     gain = _filled(node, x, fixed, 1, edit)
     edit.replace(

@@ -9,6 +9,7 @@ from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import feeder, integers, is_never_negative, scalar
 from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.shapes.dim import at_most
 
 
 @rule(("Conv", "AveragePool", "MaxPool"), Fidelity.ROUNDING)
@@ -35,6 +36,8 @@ def fold_pad(node: ir.Node, edit: Editor) -> Outcome:
         return Declined(f"{node.op_type} pads with another value")
     if node.op_type != "Conv" and not _windows_stay_the_same(node, pads):
         return Declined("the pool would place its windows differently")
+    if node.op_type != "Conv" and _may_pool_the_border_alone(node, required(pad), pads, edit):
+        return Declined("an axis may be empty, which a pool does not accept")
     counted = {"count_include_pad": 1} if node.op_type == "AveragePool" else {}
     inputs = [required(pad), *node.inputs[1:]]
     edit.replace(
@@ -57,6 +60,15 @@ def _spatial_pads(pad: ir.Node, edit: Editor) -> list[int] | None:
     for axis, start, end in zip(axes, given, given[len(axes) :], strict=False):
         before[axis], after[axis] = start, end
     return None if any(before[:2] + after[:2]) else before[2:] + after[2:]
+
+
+def _may_pool_the_border_alone(pool: ir.Node, x: ir.Value, pads: list[int], edit: Editor) -> bool:
+    kernel, shape = attribute(pool, "kernel_shape"), edit.shapes.shape(x)
+    return any(
+        pads[axis] + pads[axis + len(kernel)] >= size
+        and not (shape and at_most(1, shape[axis + 2]))
+        for axis, size in enumerate(kernel)
+    )
 
 
 def _windows_stay_the_same(pool: ir.Node, pads: list[int]) -> bool:

@@ -17,6 +17,8 @@ from qwright.rewrite.rule import rule
 from qwright.shapes.dim import at_most, product
 from qwright.shapes.facts import Shape
 
+_FLOAT8_OR_UNKNOWN = {None, *(dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8"))}
+
 
 def _constant_target(source: Shape, wanted: Shape) -> list[int] | None:
     """Numbers that make Reshape give `wanted`: sizes, 0 to copy one, and -1 for what is left."""
@@ -51,9 +53,11 @@ def _reshaped(node: ir.Node, source: ir.Value, edit: Editor) -> ir.Value | None:
         return None
     if before == after:
         return source
-    if axes := _inserted_ones(before, after):
+    # In opsets 19 and 20, only Reshape takes float8.
+    can_squeeze = edit.opset not in (19, 20) or edit.shapes[source].dtype not in _FLOAT8_OR_UNKNOWN
+    if can_squeeze and (axes := _inserted_ones(before, after)):
         return op_with_list(edit, node, "Unsqueeze", source, "axes", axes).outputs[0]
-    if axes := _inserted_ones(after, before):
+    if can_squeeze and (axes := _inserted_ones(after, before)):
         return op_with_list(edit, node, "Squeeze", source, "axes", axes).outputs[0]
     if (target := _constant_target(before, after)) is not None:
         return edit.op(node, "Reshape", source, integer_constant(edit, node, target, "shape"))
@@ -106,7 +110,7 @@ def transpose_without_reshapes(node: ir.Node, edit: Editor) -> None:
         return
     source, joined = edit.shapes.shape(required(first)), edit.shapes.shape(first.outputs[0])
     order = permutation(transpose, edit)
-    if source is None or joined is None or order is None:
+    if source is None or joined is None or not order:
         return
     groups, start = [], 0
     for size in joined:

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from qwright.graph.operators import attribute, operator, producer, reader_count, required
+from qwright.graph.operators import attribute, is_read, operator, producer, reader_count, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import feeder, integer_constant, integers, op_with_list
@@ -69,7 +69,7 @@ def slices_to_split(node: ir.Node, edit: Editor) -> None:
     """Slices that share out all of one axis become a Split."""
     source = required(node)
     own = _part(node, edit) if 1 < reader_count(source) <= _MOST_PARTS else None
-    if own is None or own[1].start != 0 or not own[1]:
+    if own is None or own[1].start != 0 or not own[1] or not is_read(node.outputs[0]):
         return
     axis, first, size = own
     siblings = [n for n, index in source.uses() if index == 0 and n.graph is node.graph]

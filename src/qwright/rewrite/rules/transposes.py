@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import operator, producer, required
+from qwright.graph.weights import deferred
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import is_private, is_shared_weight, permutation
@@ -127,7 +128,7 @@ def _region(
             moved[value], cancels = required(node), True
         elif shape is not None and len(shape) <= len(order) and all(size == 1 for size in shape):
             moved[value] = value
-        elif constant_tensor(value) is not None and not is_shared_weight(value):
+        elif _can_transpose(value):
             continue
         elif node is None or operator(node) not in elementwise or node.graph is not last.graph:
             return None
@@ -142,11 +143,20 @@ def _region(
     return (region, moved) if cancels and closed and region else None
 
 
+def _can_transpose(value: ir.Value) -> bool:
+    tensor = constant_tensor(value)
+    return tensor is not None and tensor.dtype != ir.DataType.STRING and not is_shared_weight(value)
+
+
 def _transposed_constant(
     reader: ir.Node, value: ir.Value, order: list[int], edit: Editor
 ) -> ir.Value:
     tensor = constant_tensor(value)
     assert tensor is not None
-    array = tensor.numpy()
-    array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(order)
-    return edit.constant(reader, array, f"{value.name}_transposed")
+    shape = (1,) * (len(order) - len(tensor.shape)) + tuple(tensor.shape.numpy())
+    moved = deferred(
+        lambda: tensor.numpy().reshape(shape).transpose(order),
+        tensor.dtype,
+        [shape[axis] for axis in order],
+    )
+    return edit.constant(reader, moved, f"{value.name}_transposed")
