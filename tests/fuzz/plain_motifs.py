@@ -52,9 +52,10 @@ def where(g):
 def casts(g):
     x = g.pick()
     y = g.cast(x, g.one_of(F64, F64, F32, F16, np.int32, np.int64, BOOL))
-    # ONNX Runtime loses the result of a CastLike that changes nothing, if a subgraph reads it.
-    if g.opset >= 15 and y.dtype != x.dtype and g.chance(0.5):
-        return [g.op("CastLike", y, x, shape=x.shape, dtype=x.dtype)]
+    if g.opset >= 15 and g.chance(0.5):
+        like = g.op("CastLike", y, x, shape=x.shape, dtype=x.dtype)
+        g.made.remove(like)  # ONNX Runtime may lose this value if a subgraph reads it
+        return [g.op("Neg", like)]
     return [g.cast(y, x.dtype if y.coarse else g.one_of(x.dtype, F32, F64, np.int32))]
 
 
