@@ -1,5 +1,6 @@
 """Shape inference beside its rivals: how much is resolved, whether it is true, and how fast."""
 
+import contextlib
 import gc
 import logging
 import re
@@ -149,7 +150,8 @@ def row(name, path):
 def real_models(names):
     rows = []
     for name in names:
-        with tempfile.TemporaryDirectory() as folder:
+        # ORT's script leaves files in the working folder when it fails.
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             source = models.ALL[name]()
             rows.append(row(name, erased(source, Path(folder, "plain.onnx"))))
             after = fused(source, Path(folder, "ort.onnx"))

@@ -35,6 +35,23 @@ def _sizes(settings: list[str] | None) -> dict[str, int]:
     return sizes
 
 
+def _data_options(
+    tokenizer: str | None, preprocessor: str | None, mean: str | None, std: str | None
+) -> dict[str, Any]:
+    try:
+        numbers = [
+            None if text is None else [float(x) for x in text.split(",")] for text in (mean, std)
+        ]
+    except ValueError as error:
+        raise InputError("--mean and --std take numbers between commas: 0.5,0.5,0.5.") from error
+    return {
+        "tokenizer": tokenizer,
+        "preprocessor": preprocessor,
+        "mean": numbers[0],
+        "std": numbers[1],
+    }
+
+
 app = typer.Typer(
     cls=_Commands,
     help="Make ONNX models smaller and faster, and prove that they still work.",
@@ -58,7 +75,19 @@ Target = Annotated[
 ]
 Data = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="An .npz of real inputs by name; axis 0 holds the samples."),
+    typer.Option(metavar="PATH", help="Real inputs: arrays, a folder of images, or lines of text."),
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For text: a tokenizer.json or a hub repository.")
+]
+Preprocessor = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="For images: a preprocessor_config.json or a hub repository."
+    ),
+]
+PerChannel = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="For images, on pixels scaled to 0..1.")
 ]
 Dims = Annotated[
     list[str] | None,
@@ -107,6 +136,10 @@ def optimize(
         int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
     ] = None,
     data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     no_verify: NoVerify = False,
     json: Json = False,
     report: ReportFile = None,
@@ -125,6 +158,7 @@ def optimize(
                 dim=_sizes(dim),
                 opset=opset,
                 data=data,
+                **_data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
             ).report
         )
@@ -146,6 +180,27 @@ def quantize(
     ] = None,
     dim: Dims = None,
     data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    activations: Annotated[
+        str, typer.Option(metavar="TYPE", help="uint8, int8, uint16 or int16.")
+    ] = "uint8",
+    ranges: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND", help="static or dynamic, in place of a choice for each layer."
+        ),
+    ] = None,
+    calibration: Annotated[
+        str, typer.Option(metavar="METHOD", help="search, minmax or percentile.")
+    ] = "search",
+    reduce_range: Annotated[
+        bool,
+        typer.Option("--reduce-range", help="Use 7-bit weights, which no x86 kernel overflows."),
+    ] = False,
+    effort: Annotated[str, typer.Option(metavar="LEVEL", help="low, normal or high.")] = "normal",
     no_verify: NoVerify = False,
     json: Json = False,
     report: ReportFile = None,
@@ -164,6 +219,12 @@ def quantize(
                 keep=keep or (),
                 dim=_sizes(dim),
                 data=data,
+                **_data_options(tokenizer, preprocessor, mean, std),
+                activations=activations,
+                ranges=ranges,
+                calibration=calibration,
+                reduce_range=reduce_range,
+                effort=effort,
                 verify=not no_verify,
             ).report
         )
@@ -194,6 +255,10 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {_MODEL_HELP}")],
     b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
     data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     json: Json = False,
     report: ReportFile = None,
     quiet: Quiet = False,
@@ -201,7 +266,9 @@ def compare(
 ) -> None:
     """Show two models' size, error and latency side by side."""
     Presentation(json, report, quiet, verbose, [a, b, data]).run(
-        lambda: qwright.compare(a, b, data=data)
+        lambda: qwright.compare(
+            a, b, data=data, **_data_options(tokenizer, preprocessor, mean, std)
+        )
     )
 
 

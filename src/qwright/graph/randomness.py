@@ -17,6 +17,12 @@ _RANDOM = frozenset(
         f"{MICROSOFT}.Sampling",
     }
 )
+_DROPOUTS = {  # with the input that turns training mode on
+    "Dropout": 2,
+    f"{MICROSOFT}.BitmaskDropout": 2,
+    f"{MICROSOFT}.BiasDropout": 4,
+    f"{MICROSOFT}.BitmaskBiasDropout": 4,
+}
 
 
 def is_random(node: ir.Node, functions: Functions) -> bool:
@@ -26,7 +32,7 @@ def is_random(node: ir.Node, functions: Functions) -> bool:
 
 def _draws(node: ir.Node) -> bool:
     name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    if name == "Dropout" and (training := operand(node, 2)) is not None:
+    if name in _DROPOUTS and (training := operand(node, _DROPOUTS[name])) is not None:
         mode = constant(training)
         return mode is None or bool(mode.any())
     return name in _RANDOM

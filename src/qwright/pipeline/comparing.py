@@ -1,6 +1,7 @@
 """`compare`: size, error and latency of two models, side by side."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,14 +11,24 @@ from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
 from qwright.pipeline.job import Job, start
 from qwright.report import InputError, Report, Status, listed, progress
-from qwright.runtime.data import DataLike, describe, fixed_size
+from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.verification.latency import median_milliseconds
 
 
-def compare(a: ModelLike, b: ModelLike, *, data: DataLike | None = None) -> Report:
+def compare(
+    a: ModelLike,
+    b: ModelLike,
+    *,
+    data: DataLike | None = None,
+    tokenizer: str | None = None,
+    preprocessor: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Report:
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on."""
-    with start(a, None, data) as first, start(b, None, None) as second:
+    options = DataOptions(tokenizer, preprocessor, mean, std)
+    with start(a, None, data, options=options) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
         _adopt_fixed_sizes(first.model, second.model)
         reference = first.reference(optimized=True, inputs_for=first.model)

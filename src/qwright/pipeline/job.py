@@ -6,13 +6,13 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from qwright.graph import hub
 from qwright.graph.load import ModelLike, Source, open_model
-from qwright.graph.opset import convert_opset
 from qwright.graph.qdq import Boundary, across
 from qwright.graph.save import Draft, check_destination, output_path, scratch_folder
 from qwright.graph.skeleton import Skeleton
@@ -27,9 +27,9 @@ from qwright.report import (
     VerificationError,
     progress,
 )
-from qwright.runtime.data import Data, DataLike, read_data
+from qwright.runtime.data import Data, DataLike, DataOptions, read_data
 from qwright.runtime.session import RunError, Session
-from qwright.shapes import annotate, fix_dims
+from qwright.shapes import annotate, fix_dims, with_opset
 from qwright.verification.latency import median_milliseconds
 from qwright.verification.reference import Reference
 from qwright.verification.verify import Verdict, Verifier
@@ -157,6 +157,8 @@ def start(
     data: DataLike | None,
     dim: Mapping[str, int] | None = None,
     opset: int | None = None,
+    *,
+    options: DataOptions | None = None,
 ) -> Iterator[Job]:
     destination = None if output is None else output_path(output)
     with scratch_folder(destination) as scratch:
@@ -170,16 +172,23 @@ def start(
             loaded,
             destination,
             scratch,
-            None if data is None else read_data(data, loaded),
+            None if data is None else read_data(data, loaded, _beside(source, options)),
             dim or {},
             opset,
         )
 
 
+def _beside(source: Source, options: DataOptions | None) -> DataOptions:
+    """Where the model came from, since its preprocessor's settings may lie there too."""
+    is_remote = source.name is not None and source.name.startswith(hub.PREFIX)
+    home = hub.HubFile.named(str(source.name)) if is_remote else source.file and source.file.parent
+    return replace(options or DataOptions(), beside=home)
+
+
 def _load(source: Source, dim: Mapping[str, int], opset: int | None) -> ir.Model:
     model = source.load()
     if opset is not None:
-        model = convert_opset(model, opset)
+        model = with_opset(model, opset)
     fix_dims(model, dim)
     return model
 

@@ -1,6 +1,6 @@
 """`optimize`: apply the rules, and hold the result to their promise."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
@@ -9,7 +9,7 @@ from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
 from qwright.report import InterfaceChange, progress
 from qwright.rewrite.rules import select
-from qwright.runtime.data import DataLike
+from qwright.runtime.data import DataLike, DataOptions
 from qwright.targets import target_named
 
 
@@ -23,6 +23,10 @@ def optimize(
     dim: Mapping[str, int] | None = None,
     opset: int | None = None,
     data: DataLike | None = None,
+    tokenizer: str | None = None,
+    preprocessor: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     verify: bool = True,
 ) -> Result:
     """Rewrite a model without changing its results, except by the rules in `allow`.
@@ -30,7 +34,9 @@ def optimize(
     Raises `InputError` for bad input, and `VerificationError` if the result fails its check.
     """
     chosen, rules = target_named(target), select(names(allow), names(skip))
-    with start(model, output, data, dim, opset) as job:
+    with start(
+        model, output, data, dim, opset, options=DataOptions(tokenizer, preprocessor, mean, std)
+    ) as job:
         if verify:
             job.reference(optimized=False, inputs_for=job.model)
         progress("Applying the rules")

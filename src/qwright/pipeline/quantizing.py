@@ -1,22 +1,45 @@
-"""`quantize`: plan, emit, and measure the error."""
+"""`quantize`: observe, plan, emit, and measure the error."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from qwright.graph.load import ModelLike
-from qwright.graph.opset import convert_opset, opset_of
+from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.job import OutputLike, names, start
+from qwright.pipeline.job import Job, OutputLike, names, start
 from qwright.pipeline.result import Result
-from qwright.quantization.emit import OPSET_NEEDED, emit
+from qwright.quantization.calibrate import calibrate
+from qwright.quantization.emit import emit, opset_needed
 from qwright.quantization.plan import Plan, make_plan, matches
+from qwright.quantization.samples import Samples
+from qwright.quantization.settings import Settings
 from qwright.report import Fidelity, InputError, counted, progress, unknown_name
+from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
-from qwright.runtime.data import DataLike
+from qwright.rewrite.rules import select
+from qwright.runtime.data import Data, DataLike, DataOptions
+from qwright.runtime.session import RunError
+from qwright.shapes import with_opset
 from qwright.targets import target_named
 
 FORMATS = ("int8",)
+# With data, these bring convolutions and their neighbours together first, and tidy up afterwards.
+_BEFORE = (
+    "lift-constant",
+    "remove-identity",
+    "remove-dead-node",
+    "fold-constants",
+    "fold-batch-norm",
+    "fold-scale-or-shift",
+    "fold-pad",
+)
+_AFTER = (
+    "drop-relu-before-quantize",
+    "drop-clip-before-quantize",
+    "fold-scale-or-shift",
+    "merge-equal-initializers",
+)
 
 
 def quantize(
@@ -29,6 +52,15 @@ def quantize(
     keep: str | Iterable[str] = (),
     dim: Mapping[str, int] | None = None,
     data: DataLike | None = None,
+    tokenizer: str | None = None,
+    preprocessor: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    activations: str = "uint8",
+    ranges: str | None = None,
+    calibration: str = "search",
+    reduce_range: bool = False,
+    effort: str = "normal",
     verify: bool = True,
 ) -> Result:
     """Store weights as int8 and multiply in integers, where the target runs that faster.
@@ -36,37 +68,87 @@ def quantize(
     Raises `InputError` for bad input or when there is nothing to convert, and `VerificationError`
     if the result fails its check.
     """
-    chosen, patterns = target_named(target), [_pattern(text) for text in names(keep)]
+    patterns = [_pattern(text) for text in names(keep)]
+    settings = Settings(
+        target_named(target),
+        patterns,
+        data is not None,
+        activations,
+        ranges,
+        calibration,
+        reduce_range,
+        effort,
+    )
     if to not in FORMATS:
         raise unknown_name("format", to, FORMATS)
     if min_sqnr is not None and not (verify and math.isfinite(min_sqnr)):
         raise InputError("--min-sqnr takes a finite number of dB, and needs verification on.")
-    with start(model, output, data, dim) as job:
-        progress("Planning")
-        plan, notes = make_plan(job.model, chosen, patterns), []
-        if not plan.converted():
-            raise _nothing_to_convert(plan)
+    with start(
+        model, output, data, dim, options=DataOptions(tokenizer, preprocessor, mean, std)
+    ) as job:
+        samples = _hold_back(job)
+        plan, notes = _first_plan(job, settings)
         if verify:
-            job.reference(optimized=True, inputs_for=job.model)
-        needed = max(OPSET_NEEDED[choice.scheme] for choice in plan.converted())
-        if (opset := opset_of(job.model)) < needed:
-            notes.append(
-                f"The opset was raised from {opset} to {needed} for the integer operators."
-            )
-            job.model = convert_opset(job.model, needed)
-            plan = make_plan(job.model, chosen, patterns)
+            job.reference(optimized=True)
         warnings = _warnings(plan, patterns)
-        declined = plan.declines()
-        progress(f"Quantizing {counted(len(plan.converted()), 'layer')}")
-        emit(plan, Editor(job.model, chosen))
+        if samples is not None:
+            try:
+                plan = calibrate(plan, job.model, settings, samples, job.scratch)
+            except RunError as error:
+                raise InputError(
+                    f"The model does not run on the data here, so it cannot be calibrated: {error}."
+                    " Check the data, or leave out --data."
+                ) from error
+        changes, declined = plan.changes(), plan.declines()
+        emit(plan, Editor(job.model, settings.target), settings)
+        del plan  # it holds every layer's moments
+        if samples is not None:
+            _apply(_AFTER, job, settings)
         draft = job.draft(Skeleton.of(job.model))
         verdict = job.verify(draft, Fidelity.LOSSY, min_sqnr) if verify else None
         report = job.report("quantize", target, draft, verdict)
-        report.changes, report.declined = plan.changes(), declined
+        report.changes, report.declined = changes, declined
         report.warnings += warnings
         report.notes += notes
         way_out = "Leave sensitive layers in float with --keep, or set another bar with --min-sqnr."
         return job.deliver(draft, report, way_out)
+
+
+def _hold_back(job: Job) -> Samples | None:
+    """Verification then sees only the samples that nothing was fitted to."""
+    if job.data is None:
+        return None
+    samples = Samples(job.data.feeds)
+    held_back = len(samples.unseen())
+    note = (
+        f"Calibrated on {counted(len(job.data.feeds) - held_back, 'sample')}, with {held_back} more"
+        " held back to judge."
+        if held_back
+        else "There were too few samples to hold any back, so the error on new data will be larger."
+    )
+    job.data = Data(samples.judges(), [*job.data.notes, note])
+    return samples
+
+
+def _first_plan(job: Job, settings: Settings) -> tuple[Plan, list[str]]:
+    progress("Planning")
+    plan, notes = make_plan(job.model, settings), []
+    if plan.converted() and (opset := opset_of(job.model)) < (
+        needed := opset_needed(plan, settings)
+    ):
+        notes.append(f"The opset was raised from {opset} to {needed} for the integer operators.")
+        job.model = with_opset(job.model, needed)
+    if settings.has_data:
+        _apply(_BEFORE, job, settings)
+    if notes or settings.has_data:
+        plan = make_plan(job.model, settings)
+    if not plan.converted():
+        raise _nothing_to_convert(plan)
+    return plan, notes
+
+
+def _apply(rules: Sequence[str], job: Job, settings: Settings) -> None:
+    rewrite(job.model, [rule for rule in select() if rule.name in rules], settings.target)
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -1,62 +1,98 @@
 """Carry out a plan, with standard operators that ONNX Runtime fuses into its integer kernels."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import attribute, operand, required
+from qwright.graph.operators import DQ, Q, attribute, operand, producer, required
+from qwright.graph.walk import all_nodes
 from qwright.kernels.formats import FLOAT32, Array
+from qwright.kernels.params import QuantParams
+from qwright.quantization.layers import CONVOLUTIONS
 from qwright.quantization.plan import Choice, Plan
-from qwright.quantization.rounding import symmetric_int8
+from qwright.quantization.settings import Settings
+from qwright.quantization.weights import round_weight
+from qwright.report import progress
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.quantizers import add_quantizer
 from qwright.targets import Scheme
 
-OPSET_NEEDED = {Scheme.DYNAMIC_INT8: 11, Scheme.INT8_TABLE: 9}  # 9: integer Constants
 _FLOAT = ir.DataType.FLOAT
+
+
+def opset_needed(plan: Plan, settings: Settings) -> int:
+    """With data, any layer may get a static range, and so a DQ with a scale for each channel."""
+    if all(choice.scheme is Scheme.INT8_TABLE for choice in plan.converted()):
+        return 9  # for integer Constants
+    return 21 if settings.activations.endswith("16") else 13 if settings.has_data else 11
 
 
 @dataclass(frozen=True)
 class _Weight:
     codes: ir.Value
     scale: Array
+    bias: Array | None
     channel_axis: int  # of `codes`
     dtype: ir.DataType  # of the weight that it replaces
 
 
-def emit(plan: Plan, edit: Editor) -> None:
-    emitter = _Emitter(plan, edit)
-    for choice in plan.converted():
-        build = emitter.lookup if choice.scheme is Scheme.INT8_TABLE else emitter.product
-        edit.replace(choice.layer.node.outputs[0], build(choice))
+def emit(plan: Plan, edit: Editor, settings: Settings) -> None:
+    emitter = _Emitter(plan, edit, settings)
+    choices = {choice.layer.node: choice for choice in plan.converted()}
+    for node in list(all_nodes(edit.model)):
+        if node not in choices and node not in plan.outputs:
+            continue
+        if node in choices:
+            progress(f"Quantizing {node.outputs[0].name}")
+        result = (
+            emitter.build(choices[node])
+            if node in choices
+            else edit.copy(node, node, node.inputs).outputs[0]
+        )
+        for op_type in (Q, DQ) if node in plan.outputs else ():
+            result = add_quantizer(node, op_type, result, plan.outputs[node], edit)
+        edit.replace(node.outputs[0], result)
     edit.flush()
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, edit: Editor) -> None:
-        self._edit = edit
-        self._weights: dict[tuple[ir.Value, int], _Weight] = {}
-        self._inputs: dict[tuple[object, ...], ir.Node] = {}
-        self._multiplied = {
-            (choice.layer.stored, choice.layer.channel_axis)
-            for choice in plan.converted()
-            if choice.scheme is Scheme.DYNAMIC_INT8
-        }
+    def __init__(self, plan: Plan, edit: Editor, settings: Settings) -> None:
+        self._edit, self._settings = edit, settings
+        self._weights: dict[Hashable, _Weight] = {}
+        self._inputs: dict[Hashable, Sequence[ir.Value]] = {}
+        self._sharing: dict[Hashable, list[Choice]] = defaultdict(list)
+        for choice in plan.converted():
+            self._sharing[_storage_key(choice)].append(choice)
 
-    def product(self, choice: Choice) -> ir.Value:
-        """MatMul or Gemm as DynamicQuantizeLinear -> MatMulInteger -> Cast -> Mul."""
-        edit, layer, node = self._edit, choice.layer, choice.layer.node
+    def build(self, choice: Choice) -> ir.Value:
+        if choice.scheme is Scheme.INT8_TABLE:
+            return self._lookup(choice)
+        if choice.layer.node.op_type in CONVOLUTIONS:
+            return self._convolution(choice)
+        return self._product(choice)
+
+    def _product(self, choice: Choice) -> ir.Value:
+        """Only the input is quantized. The output stays in float, which costs no time."""
+        edit, node = self._edit, choice.layer.node
         weight = self._weight(choice, channel_axis=1)
-        codes, input_scale, zero_point = self._quantized_input(choice, weight.dtype).outputs
         matrix = weight.codes
         if weight.channel_axis != 1:  # a tied table, stored once; runtimes fold this as they load
             matrix = edit.op(node, "Transpose", matrix, perm=[1, 0])
         scale = weight.scale * FLOAT32.type(attribute(node, "alpha", 1.0))
-        scales = edit.op(
-            node, "Mul", input_scale, edit.constant(node, scale, f"{layer.stored.name}_scale")
-        )
-        sums = edit.op(node, "MatMulInteger", codes, matrix, zero_point)
-        result = edit.op(node, "Mul", edit.op(node, "Cast", sums, to=_FLOAT), scales)
+        given = self._input(choice, weight.dtype)
+        if choice.scheme is Scheme.DYNAMIC_INT8:
+            codes, input_scale, zero_point = given
+            scales = edit.op(node, "Mul", input_scale, self._scale(choice, scale))
+            sums = edit.op(node, "MatMulInteger", codes, matrix, zero_point)
+            result = edit.op(node, "Mul", edit.op(node, "Cast", sums, to=_FLOAT), scales)
+        elif choice.grid is not None:
+            real = add_quantizer(node, DQ, given[0], choice.grid, edit)
+            result = edit.op(node, "MatMul", real, self._dequantized(node, matrix, scale, 1))
+        else:
+            result = edit.op(node, "MatMul", given[0], self._expanded(choice, matrix, scale))
         result = self._cast(node, result, _FLOAT, weight.dtype)
         bias, beta = operand(node, 2), attribute(node, "beta", 1.0)
         if bias is None or beta == 0:
@@ -66,57 +102,109 @@ class _Emitter:
             bias = edit.op(node, "Mul", bias, factor)
         return edit.op(node, "Add", result, bias)
 
-    def lookup(self, choice: Choice) -> ir.Value:
-        """Gather as two: of the codes and of their scales. Only the rows read become float."""
+    def _convolution(self, choice: Choice) -> ir.Value:
         edit, layer, node = self._edit, choice.layer, choice.layer.node
+        weight = self._weight(choice, layer.channel_axis)
+        image, bias, bias_name = required(node), operand(node, 2), f"{layer.stored.name}_bias"
+        if choice.grid is None:
+            scale = weight.scale.reshape(-1, *[1] * (len(layer.kernel) + 1 - layer.channel_axis))
+            real = self._cast(
+                node, self._expanded(choice, weight.codes, scale), _FLOAT, weight.dtype
+            )
+            if weight.bias is not None:
+                bias = edit.constant(node, weight.bias, bias_name)
+            return edit.copy(node, node, [image, real, bias]).outputs[0]
+        dq = producer(image, DQ)
+        if dq is None or edit.params(dq) != choice.grid:
+            image = add_quantizer(node, DQ, self._input(choice, _FLOAT)[0], choice.grid, edit)
+        assert weight.bias is not None
+        step = choice.grid.scale * weight.scale
+        limit = np.iinfo(np.int32).max
+        bias_codes = np.clip(np.rint(weight.bias.astype(float) / step), -limit, limit).astype(
+            np.int32
+        )
+        bias = self._dequantized(
+            node, edit.constant(node, bias_codes, bias_name), step, 0, np.int32
+        )
+        real = self._dequantized(node, weight.codes, weight.scale, 0)
+        return edit.copy(node, node, [image, real, bias]).outputs[0]
+
+    def _lookup(self, choice: Choice) -> ir.Value:
+        """Gather as two: of the codes and of their scales. Only the rows read become float."""
+        edit, node = self._edit, choice.layer.node
         axis, indices = attribute(node, "axis", 0) % 2, required(node, 1)
         weight = self._weight(choice, channel_axis=axis)
         table = weight.codes
         if weight.channel_axis != axis:
             table = edit.op(node, "Transpose", table, perm=[1, 0])
-        scale = weight.scale.reshape((-1, 1) if axis == 0 else (1, -1))
-        scales = edit.constant(node, scale, f"{layer.stored.name}_scale")
+        scales = self._scale(choice, weight.scale.reshape((-1, 1) if axis == 0 else (1, -1)))
         rows = edit.op(node, "Cast", edit.op(node, "Gather", table, indices, axis=axis), to=_FLOAT)
         result = edit.op(node, "Mul", rows, edit.op(node, "Gather", scales, indices, axis=axis))
         return self._cast(node, result, _FLOAT, weight.dtype)
 
     def _weight(self, choice: Choice, channel_axis: int) -> _Weight:
         """Stored once, in the orientation of the first layer that asks."""
-        layer = choice.layer
-        key = (layer.stored, layer.channel_axis)
+        key, layer = _storage_key(choice), choice.layer
         if key not in self._weights:
-            tensor = layer.weight
-            assert tensor is not None
-            matrix = tensor.numpy()
-            if layer.channel_axis != channel_axis:
-                matrix = matrix.T
-            if choice.smoothing is not None:
-                matrix = matrix * choice.smoothing[:, np.newaxis]
-            limit = self._edit.target.weight_pair_limit if key in self._multiplied else None
-            params = symmetric_int8(matrix, channel_axis, limit)
-            codes = np.ascontiguousarray(params.quantize(matrix))
-            home = layer.stored.graph
-            assert home is not None
+            tensor, home = layer.weight, layer.stored.graph
+            assert tensor is not None and home is not None
+            rounded = round_weight(self._sharing.pop(key), self._settings)
+            codes = rounded.codes if channel_axis == 1 else rounded.codes.T
+            codes = (
+                layer.stored_form(rounded.codes) if layer.kernel else np.ascontiguousarray(codes)
+            )
             value = self._edit.constant(home[0], codes, f"{layer.stored.name}_int8")
-            self._weights[key] = _Weight(value, params.scale.ravel(), channel_axis, tensor.dtype)
+            self._weights[key] = _Weight(
+                value, rounded.scale, rounded.bias, channel_axis, tensor.dtype
+            )
         return self._weights[key]
 
-    def _quantized_input(self, choice: Choice, dtype: ir.DataType) -> ir.Node:
+    def _input(self, choice: Choice, dtype: ir.DataType) -> Sequence[ir.Value]:
         """Layers that read one tensor, as query, key and value do, quantize it once."""
-        node = choice.layer.node
+        edit, node = self._edit, choice.layer.node
         value, transposed = required(node), attribute(node, "transA", 0)
-        key = (value, transposed, choice.smoothing is None, node.graph)
-        if key not in self._inputs:
-            if transposed:
-                value = self._edit.op(node, "Transpose", value, perm=[1, 0])
-            value = self._cast(node, value, dtype, _FLOAT)
-            if choice.smoothing is not None:
-                factors = self._edit.constant(node, 1 / choice.smoothing, f"{value.name}_smoothing")
-                value = self._edit.op(node, "Mul", value, factors)
-            self._inputs[key] = self._edit.add(node, "DynamicQuantizeLinear", [value], outputs=3)
+        smoothing = None if choice.layer.kernel else choice.smoothing
+        key = (value, transposed, choice.scheme, choice.grid, smoothing is None, node.graph)
+        if key in self._inputs:
+            return self._inputs[key]
+        if transposed:
+            value = edit.op(node, "Transpose", value, perm=[1, 0])
+        value = self._cast(node, value, dtype, _FLOAT)
+        if smoothing is not None:
+            value = edit.op(
+                node, "Mul", value, edit.constant(node, 1 / smoothing, f"{value.name}_smoothing")
+            )
+        if choice.scheme is Scheme.DYNAMIC_INT8:
+            self._inputs[key] = edit.add(node, "DynamicQuantizeLinear", [value], outputs=3).outputs
+        else:
+            self._inputs[key] = [
+                add_quantizer(node, Q, value, choice.grid, edit) if choice.grid else value
+            ]
         return self._inputs[key]
+
+    def _scale(self, choice: Choice, scale: Array) -> ir.Value:
+        return self._edit.constant(choice.layer.node, scale, f"{choice.layer.stored.name}_scale")
+
+    def _expanded(self, choice: Choice, codes: ir.Value, scale: Array) -> ir.Value:
+        """Not a DQ, which would run every time: runtimes fold Cast and Mul as they load."""
+        node = choice.layer.node
+        return self._edit.op(
+            node, "Mul", self._edit.op(node, "Cast", codes, to=_FLOAT), self._scale(choice, scale)
+        )
+
+    def _dequantized(
+        self, node: ir.Node, codes: ir.Value, scale: Array, axis: int, storage: type = np.int8
+    ) -> ir.Value:
+        grid = QuantParams(scale, np.zeros(scale.shape, storage), axis)
+        return add_quantizer(node, DQ, codes, grid, self._edit)
 
     def _cast(
         self, node: ir.Node, value: ir.Value, source: ir.DataType, to: ir.DataType
     ) -> ir.Value:
         return value if source == to else self._edit.op(node, "Cast", value, to=to)
+
+
+def _storage_key(choice: Choice) -> Hashable:
+    """A convolution's codes depend on its own bias and scales, so it shares them with no other."""
+    layer = choice.layer
+    return layer.node if layer.node.op_type in CONVOLUTIONS else (layer.stored, layer.channel_axis)

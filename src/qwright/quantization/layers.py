@@ -1,13 +1,17 @@
 """The nodes that multiply by a weight or look one up."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
+from qwright.graph.units import weight_channel_axis
 from qwright.graph.walk import all_nodes
+from qwright.kernels.formats import FLOAT32, Array
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 _WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
@@ -28,9 +32,67 @@ class Layer:
 
     @property
     def channel_axis(self) -> int:
-        """The axis of the stored matrix along which each index has a scale of its own."""
+        """The axis of the stored weight along which each index has a scale of its own."""
+        if self.node.op_type in CONVOLUTIONS:
+            return weight_channel_axis(self.node)
         axis = attribute(self.node, "axis", 0) % 2 if self.node.op_type == "Gather" else 1
         return axis ^ self.transposed
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        assert self.weight is not None
+        return tuple(self.weight.shape.numpy())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self._shape[2:]
+
+    @property
+    def inner_size(self) -> int:
+        """How many products make one output."""
+        return self.size // self._shape[self.channel_axis]
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(attribute(self.node, "group", 1) > 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.is_grouped and self._shape[:2] == (attribute(self.node, "group"), 1)
+
+    def matrix(self) -> Array:
+        """The weight in float32, with a column for each scale.
+
+        A convolution's rows are in the order of its integer kernel, with input channels innermost.
+        """
+        assert self.weight is not None
+        weight = self.weight.numpy().astype(FLOAT32, copy=False)
+        if not self.kernel:
+            return weight if self.channel_axis == 1 else weight.T
+        return np.moveaxis(weight, (1 - self.channel_axis, self.channel_axis), (-2, -1)).reshape(
+            self.inner_size, -1
+        )
+
+    def stored_form(self, matrix: Array) -> Array:
+        """The inverse of `matrix`, for a convolution."""
+        split = matrix.reshape(*self.kernel, -1, matrix.shape[1])
+        return np.ascontiguousarray(
+            np.moveaxis(split, (-2, -1), (1 - self.channel_axis, self.channel_axis))
+        )
+
+    def by_input_channel(self) -> Array:
+        """The weight as [input channel, place in the window, output of that channel's group]."""
+        matrix, groups = self.matrix(), attribute(self.node, "group", 1)
+        places, outputs = math.prod(self.kernel), matrix.shape[1] // groups
+        return (
+            matrix.reshape(places, -1, groups, outputs)
+            .transpose(2, 1, 0, 3)
+            .reshape(-1, places, outputs)
+        )
 
     @property
     def is_quantized(self) -> bool:

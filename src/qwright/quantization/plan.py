@@ -3,19 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import attribute, operator, required
+from qwright.graph.operators import attribute, operand, operator, required
 from qwright.graph.walk import all_graphs, label, values_of
 from qwright.kernels.formats import Array
+from qwright.kernels.params import QuantParams
 from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
+from qwright.quantization.settings import Settings
 from qwright.quantization.smoothing import smoothing_factors
+from qwright.quantization.statistics import Moments
 from qwright.report import Change, Decline, Fidelity
-from qwright.targets import Scheme, Target
+from qwright.targets import Scheme
 
 NEEDS_DATA = "a convolution only runs faster with ranges measured on samples (--data)"
 _NARROWEST_TABLE = 8  # each row also stores a scale, which a narrower one does not repay
@@ -27,12 +30,17 @@ class Choice:
     scheme: Scheme
     refusal: str | None  # why the layer stays as it is, if it does
     smoothing: Array | None = None  # a factor for each channel of the layer's input
+    output_smoothing: Array | None = None  # the next convolution's factors, which this divides by
+    grid: QuantParams | None = None  # of its input, where that has a static range
+    moments: Moments | None = None
+    why_float: str | None = None  # why it computes in float, though its weight is stored as int8
 
 
 @dataclass(frozen=True)
 class Plan:
     choices: list[Choice]
     weight_bytes: int  # of the whole model, with the layers that are quantized already
+    outputs: dict[ir.Node, QuantParams] = field(default_factory=dict)  # nodes that give codes
 
     def converted(self) -> list[Choice]:
         return [choice for choice in self.choices if choice.refusal is None]
@@ -45,8 +53,8 @@ class Plan:
         """The reason that keeps the most bytes in float comes first."""
         groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
         for choice in self.choices:
-            if choice.refusal is not None:
-                groups[str(choice.scheme), choice.refusal].append(choice.layer)
+            if reason := choice.refusal or choice.why_float:
+                groups[str(choice.scheme), reason].append(choice.layer)
         ordered = sorted(groups.items(), key=lambda group: -_bytes(group[1]))
         return [Decline(*key, [label(layer.node) for layer in layers]) for key, layers in ordered]
 
@@ -56,17 +64,22 @@ class Plan:
         return _bytes(waiting) / max(1, self.weight_bytes)
 
 
-def make_plan(model: ir.Model, target: Target, keep: Sequence[re.Pattern[str]]) -> Plan:
+def make_plan(model: ir.Model, settings: Settings) -> Plan:
+    """What can be decided without running the model."""
     layers = list(find_layers(model))
     readers = Counter(layer.stored for layer in layers)
     choices = []
     for layer in layers:
-        scheme = Scheme.INT8_TABLE if layer.node.op_type == "Gather" else Scheme.DYNAMIC_INT8
-        kept = any(matches(pattern, layer) for pattern in keep)
-        refusal = "--keep matches it" if kept else _refusal(layer, scheme, target)
+        scheme, why_float = _scheme(layer, model, settings)
+        kept = any(matches(pattern, layer) for pattern in settings.keep)
+        refusal = "--keep matches it" if kept else _refusal(layer, scheme, settings)
         # Smoothing changes the weight, so a shared one could no longer be stored once.
         smooth = not refusal and scheme is Scheme.DYNAMIC_INT8 and readers[layer.stored] == 1
-        choices.append(Choice(layer, scheme, refusal, _smoothing(layer) if smooth else None))
+        choices.append(
+            Choice(
+                layer, scheme, refusal, _smoothing(layer) if smooth else None, why_float=why_float
+            )
+        )
     converted = {choice.layer.node for choice in choices if choice.refusal is None}
     for index, choice in enumerate(choices):
         is_table = choice.scheme is Scheme.INT8_TABLE and choice.refusal is None
@@ -75,6 +88,28 @@ def make_plan(model: ir.Model, target: Target, keep: Sequence[re.Pattern[str]]) 
             choices[index] = replace(choice, refusal=refusal)
     tensors = (constant_tensor(value) for graph in all_graphs(model) for value in values_of(graph))
     return Plan(choices, sum(tensor.nbytes for tensor in tensors if tensor is not None))
+
+
+def _scheme(layer: Layer, model: ir.Model, settings: Settings) -> tuple[Scheme, str | None]:
+    node = layer.node
+    if node.op_type == "Gather":
+        return Scheme.INT8_TABLE, None
+    is_observed = node.graph is model.graph and not attribute(node, "transA")
+    if node.op_type not in CONVOLUTIONS and (is_observed or not settings.is_static_only):
+        return Scheme.DYNAMIC_INT8, None
+    if not settings.has_data or settings.ranges == "dynamic":
+        return Scheme.STATIC_INT8, None
+    if not is_observed:
+        return Scheme.INT8_WEIGHT, "no static range is measured there, so it computes in float"
+    is_float32 = layer.weight is not None and layer.weight.dtype == ir.DataType.FLOAT
+    has_fixed_bias = operand(node, 2) is None or constant_tensor(operand(node, 2)) is not None
+    if (
+        settings.target.runs_faster(node.op_type, Scheme.STATIC_INT8)
+        and is_float32
+        and has_fixed_bias
+    ):
+        return Scheme.STATIC_INT8, None
+    return Scheme.INT8_WEIGHT, "the target has no integer kernel for it, so it computes in float"
 
 
 def _is_read_in_float(weight: ir.Value, converted: set[ir.Node]) -> bool:
@@ -100,8 +135,8 @@ def matches(pattern: re.Pattern[str], layer: Layer) -> bool:
     return bool(pattern.fullmatch(node.op_type)) or any(n and pattern.search(n) for n in names)
 
 
-def _refusal(layer: Layer, scheme: Scheme, target: Target) -> str | None:
-    name, weight = operator(layer.node), layer.weight
+def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
+    name, weight, target = operator(layer.node), layer.weight, settings.target
     if layer.is_quantized:
         return "its weight is already quantized"
     if weight is None:
@@ -109,13 +144,15 @@ def _refusal(layer: Layer, scheme: Scheme, target: Target) -> str | None:
             "its weight is also an input, which a caller may override"
             " (`qwright optimize --allow freeze-default-input` makes it constant)"
         )
-    if name in CONVOLUTIONS:
+    if name in CONVOLUTIONS and not settings.has_data:
         return NEEDS_DATA
+    if name in CONVOLUTIONS and settings.ranges == "dynamic":
+        return "a convolution is slower with dynamic ranges than in float"
     if not target.runs_faster(name, scheme):
         return f"the {target.name} target has no faster int8 form of {name}"
     if weight.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
         return f"its weight is {weight.dtype.numpy().name}"
-    if len(weight.shape) != 2 or weight.size == 0:
+    if (len(weight.shape) > 2) != (name in CONVOLUTIONS) or weight.size == 0:
         return "its weight is not one matrix"
     if is_on_the_left(layer):
         return "integer kernels take the weight as the second operand only"

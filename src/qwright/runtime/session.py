@@ -44,11 +44,15 @@ class RunError(Exception):
 class Session:
     """With `optimized` off, the graph runs node by node as written, which shows what it means."""
 
-    def __init__(self, model: Path | bytes, *, optimized: bool, threads: int = 0) -> None:
+    def __init__(
+        self, model: Path | bytes, *, optimized: bool, threads: int = 0, spins: bool = True
+    ) -> None:
         ort = _runtime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
+        if not spins:  # idle threads would take the cores from the work between two runs
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             # A prepacked weight takes another kernel, whose last bits differ.

@@ -11,7 +11,18 @@ class Scheme(enum.StrEnum):
     """A way to run one operator. Each value names the change in a report."""
 
     DYNAMIC_INT8 = "int8-dynamic"  # int8 weights; the input's range is found at run time
+    STATIC_INT8 = "int8-static"  # int8 weights; the input's range was measured on samples
+    INT8_WEIGHT = "int8-weight"  # the weight is stored as int8, and the layer computes in float
     INT8_TABLE = "int8-table"  # an int8 table, of which only the rows read are dequantized
+
+
+@dataclass(frozen=True)
+class ElementCosts:
+    """The time of a pass over one element of a tensor, in float multiply-adds of a MatMul."""
+
+    scale: float = 8
+    find_range: float = 6
+    leave_codes: float = 40  # to float and back, with the change of layout around a convolution
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Target:
     checked_against: str
     # The time that an operator takes in each scheme that runs, as a share of its time in float.
     costs: Mapping[tuple[str, Scheme], float]
+    element_costs: ElementCosts = ElementCosts()
     # Integer kernels take uint8 activations; int8 ones leave an operator in float.
     wants_unsigned_activations: bool = False
     # A node is only fused with DQ nodes that nothing else reads.
@@ -32,9 +44,15 @@ class Target:
         return self.costs.get((operator, scheme), float("inf")) <= 1
 
 
+# Between x86 with VNNI and x86 without. `benchmarks/costs.py` measures them on the machine at hand.
 _ONNX_RUNTIME_CPU_COSTS = {
-    ("MatMul", Scheme.DYNAMIC_INT8): 0.6,
-    ("Gemm", Scheme.DYNAMIC_INT8): 0.6,
+    **{
+        (name, s): 0.45
+        for name in ("MatMul", "Gemm")
+        for s in (Scheme.DYNAMIC_INT8, Scheme.STATIC_INT8)
+    },
+    **{(name, Scheme.INT8_WEIGHT): 1.0 for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")},
+    ("Conv", Scheme.STATIC_INT8): 0.45,
     ("Gather", Scheme.INT8_TABLE): 1.0,
 }
 

@@ -1,7 +1,7 @@
 """What the original model gives on the samples, kept so that one model is in memory at a time."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class Reference:
         self.file = file
         self.optimized = optimized
         self.on_data = data is not None
-        self.feeds: list[Feed] = []
+        self.feeds: Sequence[Feed] = () if data is None else data.feeds
         self.loads = False
         self.unchecked: list[str] = []
         self._spool = scratch / f"reference-{optimized}"
@@ -46,9 +46,10 @@ class Reference:
             session = Session(self.file, optimized=self.optimized)
         except RunError as error:
             self.unchecked = [f"ONNX Runtime cannot load the original here: {error}."]
+            self.feeds = ()
             return
         self.loads = True
-        errors = []
+        errors, generated = [], []
         with self._spool.open("wb") as spool:
             for index, candidates in enumerate(samples):
                 for feed in candidates:
@@ -62,9 +63,10 @@ class Reference:
                             ) from error
                         errors.append(error)
                     else:
-                        self.feeds.append(feed)
+                        generated += [] if self.on_data else [feed]
                         pickle.dump(outputs, spool)
                         break
+        self.feeds = self.feeds or generated
         if not self.feeds:
             cause = f": {errors[0]}" if errors else ""
             self.unchecked = [f"The original fails on generated inputs{cause}. Give --data."]

@@ -4,6 +4,7 @@ Both models are cut at each tensor that was rewritten. The result computes such 
 original's values upstream, so that its error is its own, and no error spreads.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ _STEPS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def judge_rewritten(
-    original: Skeleton, result: Skeleton, feeds: list[Feed], scratch: Path
+    original: Skeleton, result: Skeleton, feeds: Sequence[Feed], scratch: Path
 ) -> tuple[list[Meter], list[Meter]]:
     """The tensors that fall short, and those that cannot be judged for a quantizer inside them."""
     before, after = original.model(), result.model()

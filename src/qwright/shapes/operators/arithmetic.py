@@ -75,6 +75,8 @@ def _stored(item: Any, dtype: ir.DataType) -> Any:
     if dtype.is_floating_point():
         if isinstance(item, Dim | Ratio):
             return item if dtype in _EXACT_FOR_SIZES else None
+        if isinstance(item, int) and float(item) != item:  # it would be rounded twice
+            return None
         return float(np.array(float(item)).astype(dtype.numpy()))
     if dtype == ir.DataType.BOOL:
         return int(item)

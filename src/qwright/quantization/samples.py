@@ -1,0 +1,33 @@
+"""Keep some samples away from the fitting, so that they can judge it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from qwright.runtime.session import Feed
+
+_ONE_IN, _MOST_UNSEEN, _FEWEST_TO_SPLIT = 8, 32, 4
+
+
+@dataclass(frozen=True)
+class Samples:
+    everything: Sequence[Feed]
+
+    @property
+    def _held_back(self) -> range:
+        """Evenly spaced, since data often comes sorted by class or by length."""
+        count = len(self.everything)
+        if count < _FEWEST_TO_SPLIT:
+            return range(0)
+        step = min(count, max(_ONE_IN, -(-count // _MOST_UNSEEN)))
+        return range(step // 2, count, step)
+
+    def unseen(self) -> list[Feed]:
+        return [self.everything[index] for index in self._held_back]
+
+    def marked(self) -> Iterator[tuple[Feed, bool]]:
+        """Each sample, and whether it may be fitted to."""
+        held_back = self._held_back
+        return ((feed, index not in held_back) for index, feed in enumerate(self.everything))
+
+    def judges(self) -> list[Feed]:
+        return self.unseen() or list(self.everything)

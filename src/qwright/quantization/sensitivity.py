@@ -1,0 +1,103 @@
+"""Measure what quantizing each tensor alone does to the model's outputs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import DQ, Q, required
+from qwright.graph.randomness import random_values
+from qwright.graph.skeleton import Skeleton
+from qwright.graph.walk import values_of
+from qwright.kernels.formats import FLOAT32
+from qwright.quantization.candidates import Candidate
+from qwright.quantization.sites import Site
+from qwright.report import progress
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.quantizers import add_quantizer
+from qwright.runtime.session import Feed
+from qwright.runtime.taps import tapped_session
+from qwright.targets import Target
+from qwright.verification.measures import Meter
+
+_SELECTOR = "qwright:quantized_tensor"
+
+
+def output_noise(
+    model: ir.Model,
+    probes: Mapping[Site, Candidate],
+    feeds: Sequence[Feed],
+    target: Target,
+    scratch: Path,
+) -> dict[Site, float] | None:
+    """Noise over signal at the outputs, for each site. None if no output can show it.
+
+    One model holds every site's quantizer behind an If, so the runtime loads it only once.
+    """
+    chance = random_values(model)
+    outputs = [str(value.name) for value in model.graph.outputs if value not in chance]
+    if not outputs or not feeds:
+        return None
+    session = tapped_session(_switchable(model, probes, target), [], scratch)
+    meters = {site: [Meter(name) for name in outputs] for site in probes}
+    for feed in feeds:
+        expected = session.run({**feed, _SELECTOR: np.array(-1)})
+        for index, site in enumerate(probes):
+            progress(f"Measuring the sensitivity of tensor {index + 1:,} of {len(probes):,}")
+            found = session.run({**feed, _SELECTOR: np.array(index)})
+            for meter in meters[site]:
+                meter.add(expected[meter.name], found[meter.name])
+    return {site: sum(map(_noise_share, own)) for site, own in meters.items()}
+
+
+def _noise_share(meter: Meter) -> float:
+    error = meter.error()
+    broken = error.mismatch or error.new_non_finite
+    return 1.0 if broken else float(10 ** (-max(error.sqnr_db, 0) / 10))
+
+
+def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Target) -> Skeleton:
+    copy = Skeleton.of(model).model()
+    twins = dict(zip(values_of(model.graph), values_of(copy.graph), strict=True))
+    nodes = dict(zip(model.graph, copy.graph, strict=True))
+    selector = ir.val(_SELECTOR, ir.DataType.INT64, ())
+    copy.graph.inputs.append(selector)
+    edit, switches = Editor(copy, target), []
+    for index, (site, candidate) in enumerate(probes.items()):
+        value = twins[site.value]
+        uses = [(nodes[layer.node], 0) for layer in site.readers]
+        if site.writer is not None:
+            uses = [(node, place) for node, place in value.uses() if node.graph is copy.graph]
+        if not uses:
+            continue
+        first = min((node for node, _ in uses), key=edit.position)
+        chosen = edit.op(first, "Equal", selector, edit.constant(first, np.int64(index), "index"))
+        on, off = (_branch(value, f"{_SELECTOR}:{index}:{state}") for state in ("on", "off"))
+        gated = edit.op(first, "If", chosen, then_branch=on, else_branch=off)
+        for node, place in uses:
+            edit.set_input(node, place, gated)
+        switches.append((site, candidate, on[0]))
+    edit = Editor(copy, target)  # which knows the new branches
+    for site, candidate, last in switches:
+        edit.set_input(last, 0, _round_trip(site, candidate, last, edit))
+    return Skeleton.of(copy)
+
+
+def _branch(value: ir.Value, name: str) -> ir.Graph:
+    node = ir.node("Identity", [value], outputs=[ir.Value(name=name)])
+    return ir.Graph([], node.outputs, nodes=[node], name=name)
+
+
+def _round_trip(site: Site, candidate: Candidate, last: ir.Node, edit: Editor) -> ir.Value:
+    assert candidate.grid is not None
+    value, weight = required(last), site.readers[0].weight if site.readers else None
+    factors = np.ones(1, FLOAT32) if candidate.smoothing is None else candidate.smoothing
+    if site.is_image and site.readers:
+        factors = factors.reshape(-1, *[1] * len(site.readers[0].kernel))
+    divisor = edit.constant(last, factors, "factors")
+    value = edit.op(last, "Div", edit.op(last, "Cast", value, to=ir.DataType.FLOAT), divisor)
+    for operator in (Q, DQ):
+        value = add_quantizer(last, operator, value, candidate.grid, edit)
+    value = edit.op(last, "Mul", value, divisor)
+    return edit.op(last, "Cast", value, to=ir.DataType.FLOAT if weight is None else weight.dtype)

@@ -1,0 +1,70 @@
+"""A layer's weight as the plan wants it: smoothed, scaled and rounded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwright.graph.constants import constant
+from qwright.graph.operators import operand
+from qwright.kernels.formats import FLOAT32, Array
+from qwright.quantization.plan import Choice
+from qwright.quantization.rounding import column_scales, round_to_nearest, round_with_feedback
+from qwright.quantization.settings import Settings
+from qwright.targets import Scheme
+
+_HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
+_INTEGER_PRODUCTS = (Scheme.DYNAMIC_INT8, Scheme.STATIC_INT8)
+
+
+@dataclass(frozen=True)
+class RoundedWeight:
+    codes: Array  # in the form of `Layer.matrix`
+    scale: Array
+    bias: Array | None  # a convolution's, where it has changed
+
+
+def round_weight(sharing: Sequence[Choice], settings: Settings) -> RoundedWeight:
+    """One rounding for all the layers that share a weight. Only an unshared one is smoothed."""
+    choice, layer = sharing[0], sharing[0].layer
+    matrix, factors = layer.matrix(), _row_factors(choice)
+    if choice.smoothing is not None:
+        matrix = matrix * (choice.smoothing if layer.is_depthwise else factors[:, np.newaxis])
+    bias = None
+    if layer.node.op_type == "Conv" and (choice.grid or choice.output_smoothing is not None):
+        stated = constant(operand(layer.node, 2))
+        bias = np.zeros(matrix.shape[1], FLOAT32) if stated is None else stated
+    if choice.output_smoothing is not None and bias is not None:
+        matrix, bias = matrix / choice.output_smoothing, bias / choice.output_smoothing
+
+    multiplied = any(each.scheme in _INTEGER_PRODUCTS for each in sharing)
+    highest = settings.highest_weight if multiplied else 127
+    pair_limit = (
+        settings.target.weight_pair_limit if multiplied and not layer.is_depthwise else None
+    )
+    scale = column_scales(matrix, highest, pair_limit)
+    if bias is not None and choice.grid is not None:
+        scale = np.maximum(scale, np.abs(bias) / (choice.grid.scale * _HIGHEST_BIAS))
+
+    observed = list({id(each.moments): each.moments for each in sharing}.values())
+    if not all(observed):  # a tied table, for one, is also read row by row
+        return RoundedWeight(round_to_nearest(matrix, scale), scale, bias)
+    rows = sum(moments.rows for moments in observed if moments)
+    mean, second = (
+        sum(part) / rows for part in zip(*(m.sums() for m in observed if m), strict=True)
+    )
+    mean, second = mean / factors, second / factors / factors[:, np.newaxis]
+    if bias is not None:  # the bias can make up for the mean, which leaves feedback the rest
+        second -= np.outer(mean, mean)
+    codes = round_with_feedback(matrix, scale, second, highest, pair_limit)
+    if bias is not None:
+        bias = bias + mean @ (matrix - codes * scale)
+    return RoundedWeight(codes, scale, bias)
+
+
+def _row_factors(choice: Choice) -> Array:
+    layer = choice.layer
+    if choice.smoothing is None or layer.is_depthwise:
+        return np.ones(layer.inner_size, FLOAT32)
+    return np.tile(choice.smoothing, math.prod(layer.kernel))
