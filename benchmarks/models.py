@@ -16,6 +16,9 @@ KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+DINOV2 = "facebook/dinov2-small"
+GPT2 = "distilbert/distilgpt2"
+
 ALL = {}
 
 
@@ -43,23 +46,23 @@ def download(repository, name, path):
     shutil.copyfile(hf_hub_download(repository, name), path)
 
 
-def export_logits(network, example, dynamic_axes, path, **call_options):
+def export(network, example, dynamic_axes, path, output="logits", **call_options):
     import torch
 
-    class Logits(torch.nn.Module):
+    class OneOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.network = network
 
         def forward(self, *inputs):
-            return self.network(**dict(zip(example, inputs, strict=True)), **call_options).logits
+            return self.network(**dict(zip(example, inputs, strict=True)), **call_options)[output]
 
     torch.onnx.export(
-        Logits().eval(),
+        OneOutput().eval(),
         tuple(example.values()),
         path,
         input_names=list(example),
-        output_names=["logits"],
+        output_names=[output],
         dynamic_shapes=(tuple(dynamic_axes for _ in example),),
         external_data=False,
         verbose=False,
@@ -70,7 +73,7 @@ def export_text_model(network, path, **call_options):
     import torch
 
     example = {name: torch.ones(2, 9, dtype=torch.int64) for name in samples.TEXT_INPUTS}
-    export_logits(network, example, {0: "batch", 1: "sequence"}, path, **call_options)
+    export(network, example, {0: "batch", 1: "sequence"}, path, **call_options)
 
 
 def build_with_genai(precision, provider, path):
@@ -105,7 +108,7 @@ def resnet50(path):
     from transformers import AutoModelForImageClassification
 
     network = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    export_logits(network, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, path)
+    export(network, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, path)
 
 
 @built_once
@@ -146,6 +149,60 @@ def smollm2_int4(path):
 @built_once
 def smollm2_fp16(path):
     build_with_genai("fp16", "webgpu", path)
+
+
+@built_once
+def dinov2(path):
+    import torch
+    from transformers import AutoModel
+
+    example = {"pixel_values": torch.zeros(2, 3, 224, 224)}
+    export(AutoModel.from_pretrained(DINOV2), example, {0: "batch"}, path, output="pooler_output")
+
+
+@built_once
+def distilgpt2(path):
+    from transformers import AutoModelForCausalLM
+
+    export_text_model(AutoModelForCausalLM.from_pretrained(GPT2), path, use_cache=False)
+
+
+@built_once
+def fashion_cnn(path):
+    """A small network with depthwise convolutions, trained here on Fashion-MNIST."""
+    import torch
+    from torch import nn
+
+    def block(inputs, outputs, stride):
+        depthwise = nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs)
+        pointwise = nn.Conv2d(inputs, outputs, 1)
+        return [
+            depthwise,
+            nn.BatchNorm2d(inputs),
+            nn.ReLU(),
+            pointwise,
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+        ]
+
+    torch.manual_seed(0)
+    stem = [nn.Conv2d(1, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
+    network = nn.Sequential(
+        *stem, *block(32, 64, 2), *block(64, 128, 1), *block(128, 128, 2), *head
+    )
+    images, labels = (torch.from_numpy(array) for array in samples.fashion("train"))
+    optimizer = torch.optim.Adam(network.parameters(), 3e-3)
+    for batch in torch.randperm(len(images)).split(128):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    names = {"input_names": ["image"], "output_names": ["logits"], "external_data": False}
+    torch.onnx.export(network.eval(), (images[:2],), path, dynamic_shapes=({0: "batch"},), **names)
+
+
+# The models on which the optimizer and shape inference are measured.
+REAL = [name for name in ALL if name not in ("dinov2", "distilgpt2", "fashion_cnn")]
 
 
 def chain(nodes):

@@ -116,7 +116,7 @@ def memory():
 
 if __name__ == "__main__":
     harness.print_setting("onnxslim", "onnxsim", "onnxscript")
-    real_models(sys.argv[1:] or models.ALL)
+    real_models(sys.argv[1:] or models.REAL)
     if not sys.argv[1:]:
         scaling()
         memory()

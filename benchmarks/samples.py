@@ -1,5 +1,7 @@
 """Real inputs for the benchmarks: Python's own manual as text, and scikit-image's photos."""
 
+import gzip
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -41,6 +43,20 @@ def photos(count, seed):
         pixels = ((crop - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1)
         batches.append({"pixel_values": np.ascontiguousarray(pixels[None])})
     return batches
+
+
+def fashion(part):
+    """Zalando Research's Fashion-MNIST (Debian's `dataset-fashion-mnist`): `train` or `t10k`."""
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    images, labels = (
+        np.frombuffer(
+            gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes()),
+            np.uint8,
+            offset=header,
+        )
+        for name, header in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    return images.reshape(-1, 1, 28, 28).astype(np.float32) / 255, labels.astype(np.int64)
 
 
 def made_up(session, second):

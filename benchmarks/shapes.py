@@ -183,7 +183,7 @@ def scaling():
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     harness.print_setting("onnx", "onnx-shape-inference")
-    real_models(sys.argv[1:] or models.ALL)
+    real_models(sys.argv[1:] or models.REAL)
     if not sys.argv[1:]:
         scaling()
         operator_cases()

@@ -1,6 +1,8 @@
-"""`qwright rules`."""
+"""The list of rules, for `qwright rules` and for the manual."""
 
+import itertools
 import json
+import sys
 
 from qwright.cli.text import console, table
 from qwright.rewrite.rules import all_rules
@@ -25,3 +27,31 @@ def print_rules(*, as_json: bool) -> None:
     for rule in all_rules():
         grid.add_row(rule.name, rule.fidelity, rule.summary + " Needs --allow." * rule.on_request)
     console().print(grid)
+
+
+_PAGE_HEAD = """\
+# Rules
+
+`python -m qwright.cli.rule_list > docs/rules.md` writes this page from the rules themselves.
+
+`optimize` applies every rule below, except those marked `--allow`. `--skip RULE` turns one off.
+[verification.md](verification.md) says what each class promises. A rule that finds its pattern but
+cannot prove its conditions declines, and the report gives the reason.
+"""
+
+
+def manual_page() -> str:
+    lines = [_PAGE_HEAD]
+    for module, rules in itertools.groupby(all_rules(), lambda rule: rule.apply.__module__):
+        family = module.rpartition(".")[2].replace("_", " ").capitalize().replace("dq", "DQ")
+        lines += [f"## {family}\n", f"{sys.modules[module].__doc__}\n"]
+        lines += ["| rule | class | what it does |", "| --- | --- | --- |"]
+        for rule in rules:
+            fidelity = rule.fidelity + ", `--allow`" * rule.on_request
+            lines.append(f"| `{rule.name}` | {fidelity} | {rule.summary} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(manual_page(), end="")

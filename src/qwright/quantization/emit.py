@@ -14,6 +14,7 @@ from qwright.kernels.params import QuantParams
 from qwright.quantization.layers import CONVOLUTIONS
 from qwright.quantization.plan import Choice, Plan
 from qwright.quantization.settings import Settings
+from qwright.quantization.shielding import shield
 from qwright.quantization.weights import round_weight
 from qwright.report import progress
 from qwright.rewrite.editor import Editor
@@ -56,6 +57,7 @@ def emit(plan: Plan, edit: Editor, settings: Settings) -> None:
             result = add_quantizer(node, op_type, result, plan.outputs[node], edit)
         edit.replace(node.outputs[0], result)
     edit.flush()
+    shield(edit)
 
 
 class _Emitter:
@@ -115,7 +117,7 @@ class _Emitter:
                 bias = edit.constant(node, weight.bias, bias_name)
             return edit.copy(node, node, [image, real, bias]).outputs[0]
         dq = producer(image, DQ)
-        if dq is None or edit.params(dq) != choice.grid:
+        if dq is None or dq.graph is not node.graph or edit.params(dq) != choice.grid:
             image = add_quantizer(node, DQ, self._input(choice, _FLOAT)[0], choice.grid, edit)
         assert weight.bias is not None
         step = choice.grid.scale * weight.scale

@@ -16,7 +16,7 @@ from qwright.quantization.sites import Site
 from qwright.quantization.statistics import Moments
 from qwright.report import progress
 from qwright.runtime.sizes import is_mask
-from qwright.runtime.taps import tapped_session
+from qwright.runtime.taps import Taps
 
 _PATCHES_PER_SAMPLE = 192
 _WIDEST_MOMENTS = 1 << 14  # the matrix is as wide as it is tall: this is 1 GiB
@@ -31,7 +31,7 @@ def observe(
 ) -> dict[Layer, Moments]:
     """Fills each site's statistics, and returns the moments of these layers' inputs."""
     names = [str(site.value.name) for site in sites]
-    session = tapped_session(Skeleton.of(model), names, scratch)
+    taps = Taps(Skeleton.of(model), names, scratch)
     masks = [str(value.name) for value in model.graph.inputs if is_mask(value)]
     shared: dict[Hashable, tuple[Layer, Moments]] = {}
     moments = {
@@ -42,20 +42,17 @@ def observe(
     rng = np.random.default_rng(0)
     for index, (feed, is_fitted) in enumerate(samples.marked()):
         progress(f"Observing sample {index + 1:,} of {len(samples.everything):,}")
-        tensors = {**session.run(feed), **feed}
+        tensors = taps.run(feed)
         visible = [feed[name] for name in masks if name in feed]
         for site, name in zip(sites, names, strict=True):
-            rows = _rows(tensors[name], site.is_image, visible)
-            if rows.size:
-                (site.fitted if is_fitted else site.unseen).add(rows)
+            for tensor in tensors[name]:
+                (site.fitted if is_fitted else site.unseen).add(
+                    _rows(tensor, site.is_image, visible)
+                )
         for layer, sums in shared.values() if is_fitted else ():
-            tensor = tensors[str(required(layer.node).name)]
-            is_conv = layer.node.op_type == "Conv"
-            rows = (
-                _finite(_patches(tensor, layer, rng)) if is_conv else _rows(tensor, False, visible)
-            )
-            if rows.size:
-                sums.add(rows)
+            for tensor in tensors[str(required(layer.node).name)]:
+                patches = _patches(tensor, layer, rng) if layer.kernel else None
+                sums.add(_rows(tensor, False, visible) if patches is None else _finite(patches))
     return {layer: sums for layer, sums in moments.items() if sums.rows}
 
 

@@ -9,12 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import attribute, operand, operator, required
+from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.walk import all_graphs, label, values_of
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
 from qwright.quantization.settings import Settings
+from qwright.quantization.sites import observable_nodes
 from qwright.quantization.smoothing import smoothing_factors
 from qwright.quantization.statistics import Moments
 from qwright.report import Change, Decline, Fidelity
@@ -68,9 +69,10 @@ def make_plan(model: ir.Model, settings: Settings) -> Plan:
     """What can be decided without running the model."""
     layers = list(find_layers(model))
     readers = Counter(layer.stored for layer in layers)
+    observable = set(observable_layers(model, layers))
     choices = []
     for layer in layers:
-        scheme, why_float = _scheme(layer, model, settings)
+        scheme, why_float = _scheme(layer, layer in observable, settings)
         kept = any(matches(pattern, layer) for pattern in settings.keep)
         refusal = "--keep matches it" if kept else _refusal(layer, scheme, settings)
         # Smoothing changes the weight, so a shared one could no longer be stored once.
@@ -90,11 +92,15 @@ def make_plan(model: ir.Model, settings: Settings) -> Plan:
     return Plan(choices, sum(tensor.nbytes for tensor in tensors if tensor is not None))
 
 
-def _scheme(layer: Layer, model: ir.Model, settings: Settings) -> tuple[Scheme, str | None]:
+def observable_layers(model: ir.Model, layers: Sequence[Layer]) -> list[Layer]:
+    nodes = set(observable_nodes(model.graph))
+    return [x for x in layers if x.node in nodes and not attribute(x.node, "transA")]
+
+
+def _scheme(layer: Layer, is_observed: bool, settings: Settings) -> tuple[Scheme, str | None]:
     node = layer.node
     if node.op_type == "Gather":
         return Scheme.INT8_TABLE, None
-    is_observed = node.graph is model.graph and not attribute(node, "transA")
     if node.op_type not in CONVOLUTIONS and (is_observed or not settings.is_static_only):
         return Scheme.DYNAMIC_INT8, None
     if not settings.has_data or settings.ranges == "dynamic":
@@ -139,6 +145,11 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
     name, weight, target = operator(layer.node), layer.weight, settings.target
     if layer.is_quantized:
         return "its weight is already quantized"
+    if name != "Gather" and producer(required(layer.node), DQ):
+        return (
+            "its input is already quantized"
+            " (`qwright optimize --allow quantize-weight-bias` quantizes the weight to match)"
+        )
     if weight is None:
         return (
             "its weight is also an input, which a caller may override"

@@ -6,7 +6,7 @@ from qwright.kernels import quantize_linear
 from qwright.kernels.formats import FLOAT32, Array
 
 _DAMPING = 0.01  # of the mean input energy, added to each input's
-_BLOCK = 64
+_BLOCK, _CHOLESKY_BLOCK = 64, 128
 
 
 def column_scales(matrix: Array, highest: int, pair_limit: int | None) -> Array:
@@ -82,8 +82,21 @@ def _unit_upper_factor(moments: Array) -> Array | None:
     moments /= mean
     moments[np.diag_indices_from(moments)] += _DAMPING
     try:
-        upper = np.linalg.cholesky(moments[::-1, ::-1])[::-1, ::-1]
+        upper = _cholesky(np.ascontiguousarray(moments[::-1, ::-1]))[::-1, ::-1]
     except np.linalg.LinAlgError:
         return None
     factor: Array = upper / np.diagonal(upper)
     return factor
+
+
+def _cholesky(matrix: Array) -> Array:
+    """In place, by blocks, so that the bulk is float32 products. NumPy's works in float64."""
+    for start in range(0, len(matrix), _CHOLESKY_BLOCK):
+        stop = start + _CHOLESKY_BLOCK
+        panel = matrix[start:, start:stop]
+        panel -= matrix[start:, :start] @ matrix[start:stop, :start].T
+        corner = np.linalg.cholesky(panel[:_CHOLESKY_BLOCK])
+        panel[:_CHOLESKY_BLOCK] = corner
+        panel[_CHOLESKY_BLOCK:] = panel[_CHOLESKY_BLOCK:] @ np.linalg.inv(corner).T
+        matrix[start:stop, stop:] = 0
+    return matrix

@@ -29,5 +29,9 @@ class Samples:
         held_back = self._held_back
         return ((feed, index not in held_back) for index, feed in enumerate(self.everything))
 
+    def spread(self, count: int) -> list[Feed]:
+        total = len(self.everything)
+        return [self.everything[i * total // min(count, total)] for i in range(min(count, total))]
+
     def judges(self) -> list[Feed]:
         return self.unseen() or list(self.everything)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qwright.graph.operators import DQ, Q, required
 from qwright.graph.randomness import random_values
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import values_of
+from qwright.graph.walk import graphs_under, nodes_under, values_of
 from qwright.kernels.formats import FLOAT32
 from qwright.quantization.candidates import Candidate
 from qwright.quantization.sites import Site
@@ -17,7 +17,7 @@ from qwright.report import progress
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
 from qwright.runtime.session import Feed
-from qwright.runtime.taps import tapped_session
+from qwright.runtime.taps import scratch_session
 from qwright.targets import Target
 from qwright.verification.measures import Meter
 
@@ -30,16 +30,16 @@ def output_noise(
     feeds: Sequence[Feed],
     target: Target,
     scratch: Path,
-) -> dict[Site, float] | None:
-    """Noise over signal at the outputs, for each site. None if no output can show it.
+) -> dict[Site, float]:
+    """Noise over signal at the outputs, for each site. Empty if no output can show it.
 
     One model holds every site's quantizer behind an If, so the runtime loads it only once.
     """
     chance = random_values(model)
     outputs = [str(value.name) for value in model.graph.outputs if value not in chance]
     if not outputs or not feeds:
-        return None
-    session = tapped_session(_switchable(model, probes, target), [], scratch)
+        return {}
+    session = scratch_session(_switchable(model, probes, target), scratch)
     meters = {site: [Meter(name) for name in outputs] for site in probes}
     for feed in feeds:
         expected = session.run({**feed, _SELECTOR: np.array(-1)})
@@ -59,25 +59,31 @@ def _noise_share(meter: Meter) -> float:
 
 def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Target) -> Skeleton:
     copy = Skeleton.of(model).model()
-    twins = dict(zip(values_of(model.graph), values_of(copy.graph), strict=True))
-    nodes = dict(zip(model.graph, copy.graph, strict=True))
+    graphs = zip(graphs_under(model.graph), graphs_under(copy.graph), strict=True)
+    twins = {a: b for pair in graphs for a, b in zip(*map(values_of, pair), strict=True)}
+    nodes = dict(zip(nodes_under(model.graph), nodes_under(copy.graph), strict=True))
     selector = ir.val(_SELECTOR, ir.DataType.INT64, ())
     copy.graph.inputs.append(selector)
-    edit, switches = Editor(copy, target), []
+    edit = Editor(copy, target)
+    switches: list[tuple[Site, Candidate, ir.Node]] = []
     for index, (site, candidate) in enumerate(probes.items()):
         value = twins[site.value]
         uses = [(nodes[layer.node], 0) for layer in site.readers]
         if site.writer is not None:
-            uses = [(node, place) for node, place in value.uses() if node.graph is copy.graph]
-        if not uses:
-            continue
-        first = min((node for node, _ in uses), key=edit.position)
-        chosen = edit.op(first, "Equal", selector, edit.constant(first, np.int64(index), "index"))
-        on, off = (_branch(value, f"{_SELECTOR}:{index}:{state}") for state in ("on", "off"))
-        gated = edit.op(first, "If", chosen, then_branch=on, else_branch=off)
-        for node, place in uses:
-            edit.set_input(node, place, gated)
-        switches.append((site, candidate, on[0]))
+            uses = list(value.uses())
+        for graph in dict.fromkeys(node.graph for node, _ in uses):
+            local = [(node, place) for node, place in uses if node.graph is graph]
+            first = min((node for node, _ in local), key=edit.position)
+            chosen = edit.op(
+                first, "Equal", selector, edit.constant(first, np.int64(index), "index")
+            )
+            on, off = (
+                _branch(value, f"{_SELECTOR}:{len(switches)}:{state}") for state in ("on", "off")
+            )
+            gated = edit.op(first, "If", chosen, then_branch=on, else_branch=off)
+            for node, place in local:
+                edit.set_input(node, place, gated)
+            switches.append((site, candidate, on[0]))
     edit = Editor(copy, target)  # which knows the new branches
     for site, candidate, last in switches:
         edit.set_input(last, 0, _round_trip(site, candidate, last, edit))

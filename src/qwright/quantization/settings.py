@@ -10,7 +10,8 @@ from qwright.targets import Target
 ACTIVATIONS = ("uint8", "int8", "uint16", "int16")
 RANGES = ("static", "dynamic")
 CALIBRATIONS = ("search", "minmax", "percentile")
-PROBE_SAMPLES = {"low": 0, "normal": 2, "high": 8}  # by effort, for each tensor's sensitivity
+# By effort: the most samples, and multiply-adds in all, with which to measure sensitivities.
+PROBING = {"low": (0, 0), "normal": (8, 3e11), "high": (32, 3e12)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Settings:
             ("activation type", self.activations, ACTIVATIONS),
             ("kind of range", self.ranges or RANGES[0], RANGES),
             ("calibration", self.calibration, CALIBRATIONS),
-            ("effort", self.effort, PROBE_SAMPLES),
+            ("effort", self.effort, PROBING),
         ):
             if given not in known:
                 raise unknown_name(kind, given, known)

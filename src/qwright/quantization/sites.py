@@ -1,14 +1,17 @@
 """The tensors that get quantized: each product's input, and the tensors between convolutions."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qwright.graph.operators import attribute, operator, reader_count, required
+from qwright.graph.operators import operator, reader_count, required
 from qwright.graph.units import NodeUnit
+from qwright.graph.walk import subgraphs
 from qwright.quantization.layers import Layer
 from qwright.quantization.statistics import ChannelStatistics
+from qwright.rewrite.patterns import is_private
+from qwright.runtime.taps import TAPPED_BODIES
 
 # Operators that have integer kernels, and so need not leave the codes between two convolutions.
 _CONNECTORS = (
@@ -29,8 +32,16 @@ class Site:
     is_image: bool  # its channels lie on axis 1, and not on the last
     readers: list[Layer] = field(default_factory=list)
     writer: ir.Node | None = None  # the convolution or connector that gives it as codes
+    pooled_from: "Site | None" = None  # MaxPool runs on the codes as they are, so that one decides
     fitted: ChannelStatistics = field(default_factory=ChannelStatistics)
     unseen: ChannelStatistics = field(default_factory=ChannelStatistics)
+
+
+def observable_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        yield node
+        for body in subgraphs(node) if operator(node) in TAPPED_BODIES else ():
+            yield from observable_nodes(body)
 
 
 def product_sites(layers: Iterable[Layer]) -> list[Site]:
@@ -53,9 +64,11 @@ def image_sites(
     """An integer convolution reads and writes codes, and so does what only joins two of them."""
     convolutions = {layer.node: layer for layer in layers}
     writers: dict[ir.Value, ir.Node] = {}
-    for node in graph:
+    for node in observable_nodes(graph):
         joins = operator(node) in _CONNECTORS and len(node.outputs) == 1
-        is_integer = node in convolutions or (joins and all(v in writers for v in node.inputs))
+        is_integer = node in convolutions or (
+            joins and all(v in writers and v.graph is node.graph for v in node.inputs)
+        )
         if is_integer and (output := clamped_output(node)) not in in_float:
             writers[output] = node
     sites: dict[ir.Value, Site] = {}
@@ -66,15 +79,20 @@ def image_sites(
         for source in [required(node)] if node in convolutions else filter(None, node.inputs):
             site = sites.setdefault(source, Site(source, is_image=True))
             site.readers += [convolutions[node]] if node in convolutions else []
+    for site in sites.values():
+        if site.writer is not None and site.writer.op_type == "MaxPool":
+            site.pooled_from = source_site = sites[required(site.writer)]
+            if is_private(source_site.value):
+                source_site.readers = site.readers
     return list(reversed(sites.values()))
 
 
 def can_be_equalized(site: Site) -> bool:
-    """Whether the convolution before it and the one after can absorb a factor for each channel."""
-    if site.writer is None or site.writer.op_type != "Conv" or len(site.readers) != 1:
+    """Whether the convolution before it and those after can absorb a factor for each channel."""
+    if site.writer is None or site.writer.op_type != "Conv" or not site.readers:
         return False
+    read = required(site.readers[0].node)
+    only_by_them = reader_count(read) == len(site.readers) and not read.is_graph_output()
+    by_channel = all(layer.is_depthwise or not layer.is_grouped for layer in site.readers)
     clamps = NodeUnit.around(site.writer).clamps
-    private = reader_count(site.value) == 1 and not site.value.is_graph_output()
-    reader = site.readers[0]
-    by_channel = attribute(reader.node, "group", 1) == 1 or reader.is_depthwise
-    return private and by_channel and all(clamp.op_type == "Relu" for clamp in clamps)
+    return only_by_them and by_channel and all(clamp.op_type == "Relu" for clamp in clamps)

@@ -8,10 +8,9 @@ from qwright.kernels import value_range
 from qwright.kernels.formats import FLOAT32, FLOAT64, Array
 
 _SHIFT = 20  # a float32's exponent and three bits more: eight bins to an octave
-_BINS = 8 * 26
-_BINS_ABOVE_FIRST = 8 * 10  # room for later samples to exceed the first
+_BINS = 8 * 20  # for each sign, down from the largest value so far. The first counts as 0.
 _SAMPLES_WITH_EXTREMES = 64
-_ROWS_PER_PRODUCT = 1024
+_WAITING_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,6 @@ class ChannelStatistics:
 
     def __init__(self) -> None:
         self.rows = 0
-        self.samples = 0
         self.extremes: list[tuple[Array, Array]] = []  # of each of the first samples, by channel
         self._first_bin = 0
 
@@ -33,14 +31,12 @@ class ChannelStatistics:
         """One sample's finite values, with channels along the second axis."""
         found = value_range(rows, axis=1)
         low, high = np.minimum(found.low, 0), np.maximum(found.high, 0)
-        if not self.samples:
+        if not self.rows:
             self.low, self.high = low, high
             self.energy = np.zeros(len(low), FLOAT64)
             self._counts = np.zeros((len(low), 2 * _BINS), FLOAT32)
-        if not (self.low.any() or self.high.any()) or not self.samples:
-            top = _bin_of(np.maximum(high, -low).max()) + _BINS_ABOVE_FIRST
-            self._first_bin = int(np.clip(top - _BINS, 0, (0x7F800000 >> _SHIFT) - _BINS - 1))
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self._slide_up_to(np.maximum(high, -low).max())
         self.energy += np.einsum("rc,rc->c", rows, rows)
         keys = self._keys(rows)
         keys += np.arange(rows.shape[1], dtype=np.int32) * (2 * _BINS)
@@ -48,7 +44,6 @@ class ChannelStatistics:
             self._counts.shape
         )
         self.rows += len(rows)
-        self.samples += 1
         if len(self.extremes) < _SAMPLES_WITH_EXTREMES:
             self.extremes.append((low, high))
 
@@ -66,6 +61,18 @@ class ChannelStatistics:
         totals, moments = np.bincount(keys, weights), np.bincount(keys, weights * values)
         used = totals > 0
         return Histogram(moments[used] / totals[used], totals[used])
+
+    def _slide_up_to(self, largest: Array) -> None:
+        shift = int(_bin_of(largest)) + 1 - _BINS - self._first_bin
+        if shift > 0:
+            counts, merged = self._counts.reshape(-1, _BINS), min(shift + 1, _BINS)
+            slid = np.zeros_like(counts)
+            slid[:, 0] = counts[:, :merged].sum(axis=1)
+            slid[:, 1 : 1 + _BINS - merged] = counts[:, merged:]
+            self._counts, self._first_bin = (
+                slid.reshape(self._counts.shape),
+                self._first_bin + shift,
+            )
 
     def _keys(self, rows: Array) -> Array:
         keys = _bin_of(rows)
@@ -93,7 +100,9 @@ class Moments:
         self._waiting.append(np.array(rows, order="C"))
         self.rows += len(rows)
         # One tall product is far faster than many short ones.
-        if sum(map(len, self._waiting)) >= min(_ROWS_PER_PRODUCT, rows.shape[1] // 4):
+        if sum(map(len, self._waiting)) >= max(
+            _WAITING_ELEMENTS // rows.shape[1], rows.shape[1] // 4
+        ):
             self._flush()
 
     def sums(self) -> tuple[Array, Array]:

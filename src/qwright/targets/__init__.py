@@ -20,9 +20,9 @@ class Scheme(enum.StrEnum):
 class ElementCosts:
     """The time of a pass over one element of a tensor, in float multiply-adds of a MatMul."""
 
-    scale: float = 8
+    scale: float = 12
     find_range: float = 6
-    leave_codes: float = 40  # to float and back, with the change of layout around a convolution
+    leave_codes: float = 160  # between codes and float, with a convolution's change of layout
 
 
 @dataclass(frozen=True)
