@@ -275,6 +275,18 @@ def test_a_shared_weight_is_stored_once():
     assert quality(model, result, NEW_ROWS) > 30
 
 
+def test_a_shared_weight_gets_its_input_centred():
+    model = dense("a = MatMul(x, w) t = Tanh(x) e = MatMul(t, w) y = Sub(a, e)")
+    offset = np.where(np.arange(64) == 5, 300, 0).astype("f")
+    result, new = (
+        qwright.quantize(model, data={"x": ROWS["x"] + offset}),
+        {"x": NEW_ROWS["x"] + offset},
+    )
+    expected, found = run(model, new)["y"], run(result, new, optimized=True)["y"]
+    steady = expected.mean(axis=(0, 1))
+    assert sqnr(expected - steady, found - steady) > 25
+
+
 def test_a_quantized_model_is_not_quantized_twice():
     once = qwright.quantize(convnet("c = Conv(x, w) y = ConvTranspose(c, v)"), data=IMAGES)
     with pytest.raises(qwright.InputError, match="already quantized"):

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import required
+from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.budget import Budget
 from qwright.quantization.candidates import Candidate, candidates
@@ -24,6 +26,7 @@ from qwright.quantization.sites import (
     image_sites,
     product_sites,
 )
+from qwright.quantization.statistics import Moments
 from qwright.report import progress
 from qwright.targets import Scheme
 
@@ -75,6 +78,9 @@ def calibrate(
                 smoothing=candidate.smoothing,
                 grid=candidate.grid,
                 why_float=why,
+                shift=None
+                if _may_smooth(site, uses)
+                else _shift(site, candidate, moments.get(layer)),
             )
     images = [site for site in sites if site.is_image]
     outputs = _settle_convolutions(model.graph, convolutions, images, chosen, choices)
@@ -85,6 +91,15 @@ def _may_smooth(site: Site, uses: Counter[ir.Value]) -> bool:
     """Smoothing changes the weights, so a shared one could no longer be stored once."""
     private = all(uses[layer.stored] == 1 for layer in site.readers)
     return private and (not site.is_image or can_be_equalized(site))
+
+
+def _shift(site: Site, candidate: Candidate, moments: Moments | None) -> Array | None:
+    """Where a shared weight rules out smoothing, a loud but steady channel can still be centred."""
+    if candidate.scheme is not Scheme.DYNAMIC_INT8 or moments is None:
+        return None
+    mean: Array = moments.sums()[0] / moments.rows
+    loudest = max(site.fitted.high.max(), -site.fitted.low.min())
+    return mean if np.abs(mean).max() > loudest / 4 else None
 
 
 def _best(options: Sequence[Candidate], scheme: Scheme) -> Candidate:

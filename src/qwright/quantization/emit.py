@@ -95,6 +95,11 @@ class _Emitter:
             result = edit.op(node, "MatMul", real, self._dequantized(node, matrix, scale, 1))
         else:
             result = edit.op(node, "MatMul", given[0], self._expanded(choice, matrix, scale))
+        if choice.shift is not None:
+            taken = (
+                choice.shift @ choice.layer.matrix() * FLOAT32.type(attribute(node, "alpha", 1.0))
+            )
+            result = edit.op(node, "Add", result, edit.constant(node, taken, "shifted_product"))
         result = self._cast(node, result, _FLOAT, weight.dtype)
         bias, beta = operand(node, 2), attribute(node, "beta", 1.0)
         if bias is None or beta == 0:
@@ -166,12 +171,24 @@ class _Emitter:
         edit, node = self._edit, choice.layer.node
         value, transposed = required(node), attribute(node, "transA", 0)
         smoothing = None if choice.layer.kernel else choice.smoothing
-        key = (value, transposed, choice.scheme, choice.grid, smoothing is None, node.graph)
+        key = (
+            value,
+            transposed,
+            choice.scheme,
+            choice.grid,
+            smoothing is None,
+            choice.shift is None,
+            node.graph,
+        )
         if key in self._inputs:
             return self._inputs[key]
         if transposed:
             value = edit.op(node, "Transpose", value, perm=[1, 0])
         value = self._cast(node, value, dtype, _FLOAT)
+        if choice.shift is not None:
+            value = edit.op(
+                node, "Sub", value, edit.constant(node, choice.shift, f"{value.name}_shift")
+            )
         if smoothing is not None:
             value = edit.op(
                 node, "Mul", value, edit.constant(node, 1 / smoothing, f"{value.name}_smoothing")

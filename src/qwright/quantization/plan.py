@@ -32,6 +32,7 @@ class Choice:
     refusal: str | None  # why the layer stays as it is, if it does
     smoothing: Array | None = None  # a factor for each channel of the layer's input
     output_smoothing: Array | None = None  # the next convolution's factors, which this divides by
+    shift: Array | None = None  # taken from each channel of its input, and given back as a bias
     grid: QuantParams | None = None  # of its input, where that has a static range
     moments: Moments | None = None
     why_float: str | None = None  # why it computes in float, though its weight is stored as int8

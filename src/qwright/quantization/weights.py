@@ -47,20 +47,24 @@ def round_weight(sharing: Sequence[Choice], settings: Settings) -> RoundedWeight
     if bias is not None and choice.grid is not None:
         scale = np.maximum(scale, np.abs(bias) / (choice.grid.scale * _HIGHEST_BIAS))
 
-    observed = list({id(each.moments): each.moments for each in sharing}.values())
-    if not all(observed):  # a tied table, for one, is also read row by row
+    observed = list(dict.fromkeys(each.moments for each in sharing if each.moments is not None))
+    if not observed:
         return RoundedWeight(round_to_nearest(matrix, scale), scale, bias)
-    rows = sum(moments.rows for moments in observed if moments)
-    mean, second = (
-        sum(part) / rows for part in zip(*(m.sums() for m in observed if m), strict=True)
-    )
+    rows = sum(moments.rows for moments in observed)
+    mean, second = (sum(part) / rows for part in zip(*(m.sums() for m in observed), strict=True))
     mean, second = mean / factors, second / factors / factors[:, np.newaxis]
-    if bias is not None:  # the bias can make up for the mean, which leaves feedback the rest
+    is_centred = all(each.shift is not None for each in sharing if each.moments)
+    if is_centred or _can_correct_bias(bias):  # a bias sees to the mean, and feedback to the rest
         second -= np.outer(mean, mean)
     codes = round_with_feedback(matrix, scale, second, highest, pair_limit)
-    if bias is not None:
+    if _can_correct_bias(bias):
         bias = bias + mean @ (matrix - codes * scale)
     return RoundedWeight(codes, scale, bias)
+
+
+def _can_correct_bias(bias: Array | None) -> bool:
+    """A product's bias lies in another node, so there feedback works on the mean too."""
+    return bias is not None
 
 
 def _row_factors(choice: Choice) -> Array:

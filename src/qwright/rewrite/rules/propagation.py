@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from qwright.graph.constants import is_weight
 from qwright.graph.operators import (
     DQ,
     MOVES_DATA,
@@ -26,6 +27,8 @@ from qwright.rewrite.rules.slices import cuts_of
 from qwright.shapes.dim import product
 
 CROSSED = (MOVES_DATA | {"MaxPool", "Resize"}) - {"Identity"}
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_SIGNED_PAIR = Declined("parting this int8 pair would slow its product; --target cpu moves it")
 _EIGHT_BITS_ONLY = ("MaxPool", "Resize", "DepthToSpace", "SpaceToDepth")  # in ONNX Runtime
 
 
@@ -35,6 +38,8 @@ def sink_dequantize(node: ir.Node, edit: Editor) -> Outcome:
     dq = producer(required(node), DQ)
     if dq is None or not (is_private(dq.outputs[0]) or _is_quantized_again(node, dq, edit)):
         return None
+    if _holds_a_unit_together(producer(required(dq), Q), edit):
+        return _SIGNED_PAIR
     params = _params_across(node, edit.params(dq), edit, forward=True)
     if isinstance(params, Declined):
         return params
@@ -65,12 +70,23 @@ def hoist_quantize(q: ir.Node, edit: Editor) -> Outcome:
         picks_a_part and (reader_count(source) > 1 or source.is_graph_input())
     ):
         return Declined("Q would have more to do, and no operator would gain it as its output")
+    if _holds_a_unit_together(q, edit):
+        return _SIGNED_PAIR
     params = _params_across(node, edit.params(q), edit, forward=False)
     if isinstance(params, Declined):
         return params
     codes = _like(q, q, source, params, edit)
     edit.replace(q.outputs[0], edit.copy(node, q, [codes, *node.inputs[1:]]).outputs[0])
     return None
+
+
+def _holds_a_unit_together(q: ir.Node | None, edit: Editor) -> bool:
+    """ONNX Runtime only fuses int8 activations while it can turn Q and DQ to uint8 as one pair."""
+    params = None if q is None else edit.params(q)
+    if q is None or params is None or params.storage.name != "int8" or is_weight(required(q)):
+        return False
+    readers = (n for dq in q.outputs[0].consumers() if operator(dq) == DQ for n in dq.successors())
+    return any(operator(node) in _PRODUCTS for node in (required(q).producer(), *readers))
 
 
 def _like(
