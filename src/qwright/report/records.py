@@ -35,6 +35,8 @@ class ModelSummary:
     nodes: int
     operators: dict[str, int]
     latency_ms: float | None = None
+    prompt_tokens_per_second: float | None = None
+    decoding_tokens_per_second: float | None = None
 
 
 @dataclass
@@ -69,6 +71,18 @@ class OutputError:
 
 
 @dataclass
+class PredictionError:
+    """How far a language model's predictions are from the original's, over all samples."""
+
+    output: str  # the name of the logits
+    positions: int
+    kl_divergence: float  # the mean, in nats
+    top1_agreement: float  # the share of positions with the same likeliest token
+    perplexity_before: float | None = None
+    perplexity_after: float | None = None
+
+
+@dataclass
 class Verification:
     status: Status
     promise: Fidelity | None = None
@@ -78,6 +92,7 @@ class Verification:
     unchecked: list[str] = field(default_factory=list)  # what was not judged, and why
     failure: str | None = None
     broken_by: str | None = None  # the first rule that broke its promise
+    language: PredictionError | None = None
 
 
 @dataclass

@@ -84,8 +84,8 @@ class Generator:
             array = _floats(shape, index, rng)
         elif "position" in name and shape:
             positions = self._size_of(Role.PAST, sizes, 0) + np.arange(shape[-1])
-            array = np.broadcast_to(positions % (_index_bound(value) or 2**31), shape)
-        elif (bound := _index_bound(value)) is not None:
+            array = np.broadcast_to(positions % (index_bound(value) or 2**31), shape)
+        elif (bound := index_bound(value)) is not None:
             array = rng.integers(min(bound, np.iinfo(dtype.numpy()).max), size=shape)
         elif "len" in name and len(shape) <= 1:
             array = np.full(shape, self._size_of(Role.LENGTH, sizes, 1))
@@ -111,7 +111,7 @@ def _floats(shape: tuple[int, ...], index: int, rng: np.random.Generator) -> Arr
     return np.asarray(rng.standard_normal(shape, np.float32) * (8 if index == _WIDE else 1))
 
 
-def _index_bound(value: ir.Value) -> int | None:
+def index_bound(value: ir.Value) -> int | None:
     """The length of the shortest table that `value` is used to index."""
     bounds, pending = [], [value]
     while pending:

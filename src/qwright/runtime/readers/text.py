@@ -23,7 +23,7 @@ MAX_TOKENS = 512
 
 # The first pattern that matches an input's name says what it holds.
 _ROLES = {
-    "flag": "use_cache",
+    "flag": "use_cache|logits_to_keep",  # zero asks for no cache, or for all logits
     "positions": "position",
     "cache": "past|cache",
     "mask": "mask",
@@ -32,7 +32,7 @@ _ROLES = {
 
 
 def read_text(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Sample]:
-    roles = {value: _role(value) for value in fitter.required if value.dtype is not None}
+    roles = {value: input_role(value) for value in fitter.required if value.dtype is not None}
     unknown = [v for v, role in roles.items() if not role and v.dtype and v.dtype.is_integer()]
     if not unknown:
         raise fitter.misfit(f"{path} is text, and no input takes token ids")
@@ -77,7 +77,7 @@ def read_text(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Samp
         yield origin, {str(v.name): _fill(v, role, rows) for v, role in roles.items() if role}
 
 
-def _role(value: ir.Value) -> str | None:
+def input_role(value: ir.Value) -> str | None:
     name = str(value.name).lower()
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), None)
 
