@@ -8,14 +8,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from qwright.cli.text import console, printable, size, table
+from qwright.cli.text import console, printable, table
 from qwright.report import (
     Fidelity,
     OutputError,
+    PredictionError,
     Report,
     ShapeReport,
     Status,
     Verification,
+    byte_size,
     counted,
     listed,
 )
@@ -91,7 +93,10 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     yield _figures(report)
     if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
         yield ""
-        yield _errors(report.verification.outputs, rows)
+        language = report.verification.language
+        if language is not None:
+            yield _predictions(language)
+        yield _errors(report.verification.outputs, language.output if language else None, rows)
     if report.command != "compare":
         yield ""
         yield _changes(report, rows)
@@ -112,21 +117,53 @@ def _figures(report: Report) -> Table:
     sides = ("A", "B") if report.command == "compare" else ("before", "after")
     grid = table("", *sides, "", right=range(1, 4))
     grid.add_row(
-        "size", size(before.bytes), size(after.bytes), f"{after.bytes / before.bytes:.2f}x"
+        "size",
+        byte_size(before.bytes),
+        byte_size(after.bytes),
+        f"{after.bytes / before.bytes:.2f}x",
     )
-    if before.latency_ms and after.latency_ms:
+    if before.prompt_tokens_per_second:
+        rates = {
+            "prompt": (before.prompt_tokens_per_second, after.prompt_tokens_per_second),
+            "decoding": (before.decoding_tokens_per_second, after.decoding_tokens_per_second),
+        }
+        for phase, (old, new) in rates.items():
+            _add_pair(grid, f"{phase} tokens/s, 1 thread", old, new, ",.1f")
+    elif before.latency_ms and after.latency_ms:
         times = (
             f"{ms:,.{1 if ms >= 10 else 3}f} ms" for ms in (before.latency_ms, after.latency_ms)
         )
         grid.add_row("latency, 1 thread", *times, f"{after.latency_ms / before.latency_ms:.2f}x")
+    if (language := report.verification.language) is not None:
+        _add_pair(grid, "perplexity", language.perplexity_before, language.perplexity_after, ",.2f")
     grid.add_row("nodes", f"{before.nodes:,}", f"{after.nodes:,}")
     return grid
 
 
-def _errors(outputs: list[OutputError], rows: int | None) -> Table:
+def _add_pair(grid: Table, name: str, old: float | None, new: float | None, style: str) -> None:
+    if old or new:
+        figures = (format(figure, style) if figure else "" for figure in (old, new))
+        grid.add_row(name, *figures, f"{new / old:.2f}x" if old and new else "")
+
+
+def _predictions(error: PredictionError) -> str:
+    return (
+        f"KL divergence {error.kl_divergence:.3g} nats, top-1 agreement"
+        f" {error.top1_agreement:.1%}, over {counted(error.positions, 'token')}"
+    )
+
+
+def _errors(outputs: list[OutputError], logits: str | None, rows: int | None) -> Table:
+    """The worst first. A language model's logits lead, with only the worst of its cache."""
+
+    def rank(error: OutputError) -> tuple[bool, bool, float]:
+        is_sound = not (error.new_non_finite or math.isnan(error.sqnr_db))
+        return error.name != logits, is_sound, error.sqnr_db if is_sound else 0
+
     grid = table("output", "SQNR", "cosine", "largest error", right=range(1, 4))
-    worst_first = sorted(outputs, key=lambda e: -math.inf if math.isnan(e.sqnr_db) else e.sqnr_db)
-    for error in worst_first[:rows]:
+    if rows and logits is not None:
+        rows = min(rows, 2)
+    for error in sorted(outputs, key=rank)[:rows]:
         name = printable(error.name)
         if rows and len(name) > _NAME_WIDTH:
             name = "..." + name[3 - _NAME_WIDTH :]

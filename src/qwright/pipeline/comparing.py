@@ -1,7 +1,7 @@
 """`compare`: size, error and latency of two models, side by side."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,11 +9,20 @@ import onnx_ir as ir
 from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
-from qwright.pipeline.job import Job, start
+from qwright.pipeline.job import TIMED_UP_TO, Job, start
 from qwright.report import InputError, Report, Status, listed, progress
 from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
+from qwright.runtime.decoder import Decoder
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.verification.latency import median_milliseconds
+from qwright.verification.reference import Measurement, Reference
+from qwright.verification.speed import (
+    NO_CACHE_NOTE,
+    PROMPT_TOKENS,
+    decodes_without_context,
+    runner,
+    speed_of,
+)
 
 
 def compare(
@@ -38,27 +47,48 @@ def compare(
             None,
             first.summary(),
             second.summary(),
-            reference.record_of([], Status.MEASURED),
+            reference.record_of(Measurement(), Status.MEASURED),
             notes=first.data.notes if first.data else [],
         )
         if not reference.feeds:
             return report
         progress("Running the second model")
         try:
-            other = Session(second.original, optimized=True, threads=1)
-            meters = reference.measure(lambda feed: other.run(_retyped(feed, second.model)))
+            measured = _measure(second, reference)
         except RunError as error:
             report.verification.unchecked.append(f"The second model does not run here: {error}.")
             return report
-        report.verification = reference.record_of(meters, Status.MEASURED)
+        report.verification = reference.record_of(measured, Status.MEASURED)
         progress("Timing both models")
-        feed = reference.feeds[0]
-        runs = [
-            functools.partial(Session(first.original, optimized=True, threads=1).run, feed),
-            functools.partial(other.run, _retyped(feed, second.model)),
-        ]
-        report.before.latency_ms, report.after.latency_ms = median_milliseconds(runs, seconds=3)
+        _time(report, first, second, reference)
         return report
+
+
+def _measure(job: Job, reference: Reference) -> Measurement:
+    session = Session(job.original, optimized=True)
+    return reference.measure(lambda feed: session.run(_retyped(feed, job.model)))
+
+
+def _time(report: Report, first: Job, second: Job, reference: Reference) -> None:
+    """Language models and big ones are loaded one at a time. Others take turns."""
+    feed, decoder = reference.feeds[0], reference.decoder
+    sides = [(first, report.before), (second, report.after)]
+    if decoder is not None and reference.causal and (other := Decoder.of(second.model)):
+        prompt = decoder.shortened(feed, PROMPT_TOKENS)
+        for (job, summary), own in zip(sides, (decoder, other), strict=True):
+            speed = speed_of(runner(job.original), own, _retyped(prompt, job.model), seconds=1)
+            speed.enter(summary)
+        report.notes += [NO_CACHE_NOTE] * any(map(decodes_without_context, (decoder, other)))
+    elif max(report.before.bytes, report.after.bytes) > TIMED_UP_TO:
+        for job, summary in sides:
+            (summary.latency_ms,) = median_milliseconds([_loaded(job, feed)], seconds=1.5)
+    else:
+        runs = [_loaded(job, feed) for job in (first, second)]
+        report.before.latency_ms, report.after.latency_ms = median_milliseconds(runs, seconds=3)
+
+
+def _loaded(job: Job, feed: Feed) -> Callable[[], object]:
+    return functools.partial(runner(job.original), _retyped(feed, job.model))
 
 
 def _require_common_interface(a: ir.Model, b: ir.Model) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
 from collections import Counter
@@ -28,16 +29,28 @@ from qwright.report import (
     progress,
 )
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data
-from qwright.runtime.session import RunError, Session
+from qwright.runtime.decoder import Decoder
+from qwright.runtime.generate import Generator
+from qwright.runtime.session import Feed, RunError
 from qwright.shapes import annotate, fix_dims, with_opset
 from qwright.verification.latency import median_milliseconds
 from qwright.verification.reference import Reference
+from qwright.verification.room import declared_output_bytes, require_room
+from qwright.verification.speed import (
+    NO_CACHE_NOTE,
+    PROMPT_TOKENS,
+    Run,
+    decodes_without_context,
+    runner,
+    speed_of,
+)
 from qwright.verification.verify import Verdict, Verifier
 
 OutputLike = str | os.PathLike[str] | None
 
-TIMED_UP_TO = 1 << 30  # bytes. Timing holds both models in memory, which verifying never does.
+TIMED_UP_TO = 1 << 30  # bytes. Timing in turns holds both models in memory.
 _SLOWER = 1.1  # past the noise of a short measurement
+_SLOWER_APART = 1.3  # and of two that did not take turns
 
 
 @dataclass
@@ -75,6 +88,19 @@ class Job:
     def original(self) -> Path:
         """A file that ONNX Runtime can load the original from."""
         return self.source.file or self.draft(self.source.skeleton).written()
+
+    def require_room(self, nbytes: int, *, verify: bool = True) -> None:
+        """Refuse work whose result of `nbytes` would not fit beside what verification keeps."""
+        outputs = 0
+        if verify and not self._references:  # one that has run has taken its room already
+            outputs = declared_output_bytes(self.model, self._likely_feeds())
+        require_room(self.scratch, result=nbytes, outputs=outputs)
+
+    def _likely_feeds(self) -> Iterable[Feed]:
+        if self.data is not None:
+            return self.data.feeds
+        samples = Generator(self.model).samples(stress=False)
+        return (feed for candidates in samples for feed in itertools.islice(candidates, 1))
 
     def reference(self, *, optimized: bool, inputs_for: ir.Model | None = None) -> Reference:
         """Ask before the work starts: inputs that do not fit are found here."""
@@ -122,22 +148,40 @@ class Job:
         return report
 
     def _time(self, report: Report, draft: Draft) -> None:
-        feeds = next(iter(self._references.values())).feeds
-        if not feeds or report.before.bytes > TIMED_UP_TO:
+        reference = next(iter(self._references.values()))
+        if not reference.feeds:
             return
+        with contextlib.suppress(RunError):  # the verdict says that the runtime's optimizer fails
+            if reference.decoder is not None and reference.causal:
+                self._time_apart(report, draft, reference.decoder, reference.feeds[0])
+            elif report.before.bytes <= TIMED_UP_TO:
+                self._time_in_turns(report, draft, reference.feeds[0])
+
+    def _time_in_turns(self, report: Report, draft: Draft, feed: Feed) -> None:
         progress("Timing both models")
-        try:
-            old, new = (
-                Session(f, optimized=True, threads=1) for f in (self.original, draft.written())
-            )
-            feed = across(feeds[0], draft.boundaries, inputs=True)
-            runs = [functools.partial(old.run, feeds[0]), functools.partial(new.run, feed)]
-            before, after = median_milliseconds(runs, seconds=1)
-        except RunError:  # the verdict already says that the runtime's optimizer fails
-            return
+        old, new = (runner(f) for f in (self.original, draft.written()))
+        converted = across(feed, draft.boundaries, inputs=True)
+        runs = [functools.partial(old, feed), functools.partial(new, converted)]
+        before, after = median_milliseconds(runs, seconds=1)
         report.before.latency_ms, report.after.latency_ms = before, after
-        if after > _SLOWER * before and after - before > 0.05:
-            report.warnings.append(f"The result takes {after / before:.2f} times as long here.")
+        _warn_if_slower(report, before, after, _SLOWER, "here")
+
+    def _time_apart(self, report: Report, draft: Draft, decoder: Decoder, feed: Feed) -> None:
+        prompt = decoder.shortened(feed, PROMPT_TOKENS)
+        progress("Timing the original")
+        old = speed_of(runner(self.original), decoder, prompt, seconds=0.5)
+        progress("Timing the result")
+        new = speed_of(_runner_across(draft), decoder, prompt, seconds=0.5)
+        old.enter(report.before)
+        new.enter(report.after)
+        _warn_if_slower(report, old.prompt_ms, new.prompt_ms, _SLOWER_APART, "on a prompt here")
+        if old.decoding_tokens_per_second and new.decoding_tokens_per_second:
+            before, after = (
+                1000 / old.decoding_tokens_per_second,
+                1000 / new.decoding_tokens_per_second,
+            )
+            _warn_if_slower(report, before, after, _SLOWER_APART, "to decode here")
+            report.notes += [NO_CACHE_NOTE] * decodes_without_context(decoder)
 
     def deliver(self, draft: Draft, report: Report, way_out: str = "") -> Result:
         if (failure := report.verification.failure) is not None:
@@ -148,6 +192,17 @@ class Job:
         draft.commit(self.destination)
         report.after.path = str(self.destination)
         return Result(None, report, self.destination)
+
+
+def _runner_across(draft: Draft) -> Run:
+    """The result, behind the original's interface."""
+    run, edges = runner(draft.written()), draft.boundaries
+    return lambda feed: across(run(across(feed, edges, inputs=True)), edges, inputs=False)
+
+
+def _warn_if_slower(report: Report, before_ms: float, after_ms: float, by: float, at: str) -> None:
+    if after_ms > by * before_ms and after_ms - before_ms > 0.05:
+        report.warnings.append(f"The result takes {after_ms / before_ms:.2f} times as long {at}.")
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from qwright.report.records import (
     TensorInfo,
     Verification,
 )
-from qwright.report.wording import brief, counted, listed, progress, unknown_name
+from qwright.report.wording import brief, byte_size, counted, listed, progress, unknown_name
 
 __all__ = [
     "Change",
@@ -36,6 +36,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "brief",
+    "byte_size",
     "counted",
     "listed",
     "progress",

@@ -14,6 +14,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def byte_size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
 def listed(items: Iterable[str], limit: int = 8) -> str:
     names = list(items)
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""

@@ -40,7 +40,7 @@ class Decoder:
         inputs = {str(value.name): value for value in required_inputs(model)}
         roles = {name: input_role(value) or "ids" for name, value in inputs.items()}
         unexplained = [inputs[name] for name, role in roles.items() if role == "ids"]
-        if len(unexplained) != 1 or any("encoder" in name for name in inputs):
+        if len(unexplained) != 1 or not all(_can_step(inputs[n], roles[n]) for n in inputs):
             return None
         (ids,) = unexplained
         if not (_is_tensor(ids, rank=2) and ids.dtype is not None and ids.dtype.is_integer()):
@@ -104,13 +104,21 @@ class Decoder:
                 case _:
                     array = np.ones_like(given)
             # Where a size is fixed, the oldest entries make way.
-            newest = tuple(slice(-size if size else None, None) for size in self.sizes[name])
+            sizes = self.sizes[name][: array.ndim]
+            newest = tuple(slice(-size if size else None, None) for size in sizes)
             step[name] = np.asarray(array[newest], given.dtype, order="C")
         return step
 
 
+def _can_step(value: ir.Value, role: str) -> bool:
+    lacks_tokens = role in _PER_TOKEN and value.shape is not None and len(value.shape) == 0
+    is_foreign = "encoder" in str(value.name) or not isinstance(value.type, ir.TensorType)
+    return not (lacks_tokens or is_foreign)
+
+
 def _is_tensor(value: ir.Value, rank: int) -> bool:
-    return isinstance(value.type, ir.TensorType) and len(sizes_of(value)) in (0, rank)
+    has_rank = value.shape is None or len(value.shape) == rank
+    return has_rank and isinstance(value.type, ir.TensorType)
 
 
 def _is_logits(output: ir.Value, rows: int | None, has_cache: bool) -> bool:
@@ -118,8 +126,6 @@ def _is_logits(output: ir.Value, rows: int | None, has_cache: bool) -> bool:
     name = str(output.name).lower()
     is_float = output.dtype is not None and output.dtype.is_floating_point()
     if not (is_float and _is_tensor(output, rank=3)) or re.search("hidden|embed|present", name):
-        return False
-    if output.shape is not None and len(output.shape) == 0:
         return False
     if rows and (width := _width(output)):
         is_ranked = output.shape is not None or has_cache

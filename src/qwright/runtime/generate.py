@@ -28,7 +28,8 @@ _PLAIN, _POSITIVE, _WIDE = (0, 1), 2, 3  # what each sample's floats are like
 class Generator:
     """Each sample comes as candidates of different sizes. The first that the model runs is used."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, empty_cache: bool = False) -> None:
+        self._empty_cache = empty_cache  # if the model runs with one
         self._inputs = required_inputs(model)
         self._roles = roles_of(self._inputs)
         if (size := self._bytes(dict.fromkeys(self._roles, 1))) > MAX_GENERATED_BYTES:
@@ -44,7 +45,7 @@ class Generator:
 
     def _candidates(self, index: int) -> Iterator[Feed]:
         tried = []
-        for sizes in guesses(self._roles, second=index % 2 == 1):
+        for sizes in guesses(self._roles, second=index % 2 == 1, empty_cache=self._empty_cache):
             if sizes not in tried and self._bytes(sizes) <= MAX_GENERATED_BYTES:
                 tried.append(sizes)
                 rng = np.random.default_rng(index)

@@ -4,7 +4,7 @@ import enum
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -69,11 +69,14 @@ def roles_of(inputs: Sequence[ir.Value]) -> dict[str, Role]:
     return roles
 
 
-def guesses(roles: dict[str, Role], second: bool) -> Iterator[dict[str, int]]:
+def guesses(
+    roles: dict[str, Role], second: bool, empty_cache: bool = False
+) -> Iterator[dict[str, int]]:
     """Sizes by symbol, most plausible first, for the first or the second of two samples."""
     lengths = [symbol for symbol, role in roles.items() if role is Role.LENGTH]
     heads = _HEAD_SIZES if Role.HEAD in roles.values() else _HEAD_SIZES[:1]
-    for guess, head in itertools.product(_GUESSES, heads):
+    preferred = [replace(guess, past=(0, 0)) for guess in _GUESSES] if empty_cache else []
+    for guess, head in itertools.product([*preferred, *_GUESSES], heads):
         by_role = {
             Role.BATCH: guess.batch[second],
             Role.CHANNELS: 3,

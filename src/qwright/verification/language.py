@@ -16,7 +16,7 @@ _LEAK = 1e-3  # of the largest logit. A causal model's do not move at all with l
 
 def kl_divergence(expected_logits: Array, found_logits: Array) -> Array:
     """KL(expected || found) in nats, for each position. The last axis is the vocabulary."""
-    return _compared(expected_logits, found_logits)[0]
+    return np.asarray(_compared(expected_logits, found_logits)[0])
 
 
 def _compared(expected: Array, found: Array) -> Array:

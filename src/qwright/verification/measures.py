@@ -12,7 +12,7 @@ from qwright.report import OutputError
 ROUNDING_FLOOR_DB = {"float64": 120.0, "float32": 80.0, "float16": 40.0, "bfloat16": 25.0}
 """The SQNR that float rounding alone must leave. Other types must come out identical."""
 
-_CHUNK = 1 << 20  # elements that are held in float64 at once
+_CHUNK = 1 << 15  # elements that are held in float64 at once: few enough to stay in the cache
 
 
 class Meter:
@@ -55,23 +55,41 @@ class Meter:
     def _add(self, reference: Array, result: Array) -> None:
         with np.errstate(all="ignore"):
             a, b = reference.astype(np.float64), result.astype(np.float64)
-            both_nan = np.isnan(a) & np.isnan(b)
-            self._identical &= reference.dtype == result.dtype and (
-                reference[~both_nan].tobytes() == result[~both_nan].tobytes()
+            signal, other = _dot(a, a), _dot(b, b)
+            if math.isfinite(signal + other):  # and so is every value
+                self.finite += a.size
+            else:
+                numbers = ~(np.isnan(a) & np.isnan(b))
+                reference, result = reference[numbers], result[numbers]
+                a, b = self._finite_part(a[numbers], b[numbers])
+                signal, other = _dot(a, a), _dot(b, b)
+            self._identical = self._identical and (
+                reference.dtype == result.dtype and reference.tobytes() == result.tobytes()
             )
-            self.finite += int(np.isfinite(a).sum())
-            self._new_non_finite += int((~np.isfinite(b) & ~both_nan & (a != b)).sum())
-            self.differing += int(((a != b) & ~both_nan).sum())
-            if (~np.isfinite(a) & np.isfinite(b)).any():
-                self._largest = math.inf
-            finite = np.isfinite(a) & np.isfinite(b)
-            a, b = a[finite], b[finite]
-            error = a - b
-            self._signal += float(a @ a)
-            self._other += float(b @ b)
-            self._product += float(a @ b)
-            self._noise += float(error @ error)
-            self._largest = max(self._largest, float(np.abs(error).max(initial=0)))
+            self.differing += int(np.count_nonzero(a != b))
+            self._signal += signal
+            self._other += other
+            self._product += _dot(a, b)
+            a -= b
+            self._noise += _dot(a, a)
+            self._largest = max(self._largest, float(np.abs(a, out=a).max(initial=0)))
+
+    def _finite_part(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """Account for the places where either is not finite, and return the others."""
+        finite_a, finite_b, differs = np.isfinite(a), np.isfinite(b), a != b
+        both = finite_a & finite_b
+        self.finite += int(finite_a.sum())
+        self._new_non_finite += int((differs & ~finite_b).sum())
+        self.differing += int((differs & ~both).sum())
+        if (finite_b & ~finite_a).any():
+            self._largest = math.inf
+        return a[both], b[both]
+
+    def noise_share(self) -> float:
+        """Noise over signal, and at most 1."""
+        error = self.error()
+        broken = error.mismatch or error.new_non_finite
+        return 1.0 if broken else float(10 ** (-max(error.sqnr_db, 0) / 10))
 
     def within_rounding(self) -> bool:
         error = self.error()
@@ -92,6 +110,11 @@ class Meter:
         return OutputError(
             self.name, self._identical, sqnr, cosine, self._largest, self._new_non_finite
         )
+
+
+def _dot(a: Array, b: Array) -> float:
+    """Not through BLAS, whose threads would fight the runtime's for the cores."""
+    return float(np.einsum("i,i", a, b))
 
 
 def _tensors(value: Any) -> Iterator[Array]:

@@ -2,18 +2,28 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx_ir as ir
 
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import label
-from qwright.report import InputError, Status, Verification, progress
+from qwright.report import InputError, PredictionError, Status, Verification, progress
 from qwright.runtime.data import Data
+from qwright.runtime.decoder import Decoder
 from qwright.runtime.generate import Generator
 from qwright.runtime.session import Feed, RunError, Session
+from qwright.verification.language import PredictionMeter, is_causal
 from qwright.verification.measures import Meter
+from qwright.verification.room import extrapolated_bytes, require_room
+
+
+@dataclass(frozen=True)
+class Measurement:
+    meters: list[Meter] = field(default_factory=list)
+    language: PredictionError | None = None
 
 
 class Reference:
@@ -27,6 +37,8 @@ class Reference:
         self.feeds: Sequence[Feed] = () if data is None else data.feeds
         self.loads = False
         self.unchecked: list[str] = []
+        self.decoder = Decoder.of(model)
+        self.causal: bool | None = None
         self._spool = scratch / f"reference-{optimized}"
         drawn_by = random_values(model)
         self.names = [str(value.name) for value in model.graph.outputs if value not in drawn_by]
@@ -36,7 +48,9 @@ class Reference:
                     f"'{value.name}' is random: it depends on {node.op_type} node '{label(node)}'."
                 )
         if data is None:
-            self._record(Generator(model).samples(stress=not optimized))
+            # A cache of random numbers magnifies a lossy change's error beyond any on real text.
+            generator = Generator(model, empty_cache=optimized and self.decoder is not None)
+            self._record(generator.samples(stress=not optimized))
         else:
             self._record([feed] for feed in data.feeds)
 
@@ -49,45 +63,71 @@ class Reference:
             self.feeds = ()
             return
         self.loads = True
-        errors, generated = [], []
+        # As text: an exception's traceback would keep the session in memory.
+        errors: list[str] = []
+        generated = []
         with self._spool.open("wb") as spool:
             for index, candidates in enumerate(samples):
                 for feed in candidates:
                     try:
-                        outputs = session.run(feed)
+                        self._keep(session, feed, spool)
                     except RunError as error:
                         if self.on_data:
                             raise InputError(
                                 f"The original model fails on sample {index} of the data: {error}."
                                 " Check that the data is what the model expects."
                             ) from error
-                        errors.append(error)
+                        errors.append(str(error))
                     else:
                         generated += [] if self.on_data else [feed]
-                        pickle.dump(outputs, spool)
                         break
         self.feeds = self.feeds or generated
         if not self.feeds:
             cause = f": {errors[0]}" if errors else ""
             self.unchecked = [f"The original fails on generated inputs{cause}. Give --data."]
 
+    def _keep(self, session: Session, feed: Feed, spool: BinaryIO) -> None:
+        outputs, is_first = session.run(feed), spool.tell() == 0
+        if self.decoder is not None and self.causal is None:
+            self.causal = is_causal(self.decoder, session.run, feed, outputs[self.decoder.logits])
+        pickle.dump(outputs, spool, protocol=5)  # which writes arrays without a copy
+        if is_first and self.on_data:
+            spent = spool.tell()
+            whole = extrapolated_bytes(spent, self.feeds, self._ids_if_all_scored(feed, outputs))
+            require_room(self._spool.parent, outputs=whole, spent=spent)
+
+    def _ids_if_all_scored(self, feed: Feed, outputs: dict[str, Any]) -> str | None:
+        if (decoder := self.decoder) is None:
+            return None
+        return decoder.ids if outputs[decoder.logits].shape[:2] == feed[decoder.ids].shape else None
+
     def outputs(self) -> Iterator[dict[str, Any]]:
         with self._spool.open("rb") as spool:
             for _ in self.feeds:
                 yield pickle.load(spool)
 
-    def measure(self, run: Callable[[Feed], dict[str, Any]]) -> list[Meter]:
+    def measure(self, run: Callable[[Feed], dict[str, Any]]) -> Measurement:
         """The error of each output that `run` shares with the original and that is not random."""
         meters: dict[str, Meter] = {}
-        for feed, expected in zip(self.feeds, self.outputs(), strict=False):
-            found = run(feed)
+        decoder, outputs = self.decoder, self.outputs()
+        predictions = decoder and PredictionMeter(
+            decoder, with_perplexity=self.on_data and bool(self.causal)
+        )
+
+        def add(feed: Feed, found: dict[str, Any], expected: dict[str, Any]) -> None:
             for name in dict.fromkeys(self.names):
                 if name in found:
                     meters.setdefault(name, Meter(name)).add(expected[name], found[name])
-        return list(meters.values())
+                    if decoder and predictions and name == decoder.logits:
+                        predictions.add(feed, expected[name], found[name])
 
-    def record_of(self, meters: list[Meter], complete: Status) -> Verification:
+        for feed in self.feeds:  # a sample's logits are big, and none outlives its turn
+            add(feed, run(feed), next(outputs))
+        return Measurement(list(meters.values()), predictions.error() if predictions else None)
+
+    def record_of(self, measured: Measurement, complete: Status) -> Verification:
         """Only a result of which every output was judged gets the status `complete`."""
+        meters = measured.meters
         blind = [m for m in meters if m.size and not m.finite and m.error().identical]
         judged = [meter.error() for meter in meters if meter not in blind]
         unchecked = self.unchecked + [
@@ -96,4 +136,6 @@ class Reference:
         ]
         status = Status.UNCHECKED if not judged else Status.PARTIAL if unchecked else complete
         inputs = "data" if self.on_data else "generated"
-        return Verification(status, None, inputs, len(self.feeds), judged, unchecked)
+        return Verification(
+            status, None, inputs, len(self.feeds), judged, unchecked, language=measured.language
+        )

@@ -9,11 +9,12 @@ from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, progress
 from qwright.runtime.session import RunError, Session
 from qwright.verification.measures import Meter
-from qwright.verification.reference import Reference
+from qwright.verification.reference import Measurement, Reference
 from qwright.verification.rewritten import judge_rewritten
 from qwright.verification.structure import check_structure, uses_float16
 
 LOW_SQNR_DB = 10.0
+HIGH_KL_NATS = 1.0
 _FLOAT16_NOTE = (
     "ONNX Runtime computes float16 in float32 and rounds only between some nodes, so an exact"
     " change may move a rounding. The result was held to the floor for rounding."
@@ -43,17 +44,17 @@ class Verifier:
     def verify(self, draft: Draft, promise: Fidelity) -> Verdict:
         progress("Verifying the result")
         reference = self.reference
-        verdict = Verdict(reference.record_of([], Status.UNCHECKED))
+        verdict = Verdict(reference.record_of(Measurement(), Status.UNCHECKED))
         try:
             failure, note = check_structure(self.original, draft)
             verdict.notes += filter(None, [note])
             if failure:
                 raise _Failure(failure)
-            meters = []
+            measured = Measurement()
             if reference.loads:
-                meters = self._measure(draft, optimized=reference.optimized)
+                measured = self._measure(draft, optimized=reference.optimized)
             complete = Status.MEASURED if promise is Fidelity.LOSSY else Status.VERIFIED
-            verdict.record = reference.record_of(meters, complete)
+            verdict.record = reference.record_of(measured, complete)
             differs = not all(error.identical for error in verdict.record.outputs)
             if promise is Fidelity.EXACT and differs and uses_float16(self.original):
                 promise = Fidelity.ROUNDING
@@ -61,7 +62,7 @@ class Verifier:
             if promise is Fidelity.LOSSY:
                 self._judge_lossy(verdict)
             elif promise is Fidelity.ROUNDING:
-                self._judge_rounding(verdict, meters, draft)
+                self._judge_rounding(verdict, measured.meters, draft)
             elif changed := next((e for e in verdict.record.outputs if not e.identical), None):
                 raise _Failure(f"an exact change altered {_describe(changed)}")
             if reference.loads and not reference.optimized:
@@ -75,7 +76,7 @@ class Verifier:
             verdict.record.status = Status.FAILED
         return verdict
 
-    def _measure(self, draft: Draft, *, optimized: bool) -> list[Meter]:
+    def _measure(self, draft: Draft, *, optimized: bool) -> Measurement:
         session, edges = Session(draft.written(), optimized=optimized), draft.boundaries
         return self.reference.measure(
             lambda feed: across(session.run(across(feed, edges, inputs=True)), edges, inputs=False)
@@ -89,12 +90,32 @@ class Verifier:
         for error in record.outputs:
             if error.mismatch or error.new_non_finite:
                 raise _Failure(f"a lossy change broke {_describe(error)}")
-            if error.sqnr_db >= floor:
-                continue
-            low = f"'{error.name}' has an SQNR of {error.sqnr_db:.1f} dB, under {floor:g} dB"
-            if self.min_sqnr is not None or self.reference.on_data:
-                raise _Failure(low)
-            verdict.warnings.append(f"On generated inputs {low}. Give --data for a true figure.")
+        judged = self._judge_predictions(verdict)
+        for error in record.outputs:
+            if error.name not in judged and not error.sqnr_db >= floor:
+                low = f"'{error.name}' has an SQNR of {error.sqnr_db:.1f} dB, under {floor:g} dB"
+                self._falls_short(verdict, low)
+
+    def _judge_predictions(self, verdict: Verdict) -> set[str]:
+        """Returns the outputs that this speaks for: the logits and the KV cache.
+
+        Their SQNR says little. A shift of all logits, for one, changes no prediction.
+        """
+        decoder, error = self.reference.decoder, verdict.record.language
+        if decoder is None or error is None or self.min_sqnr is not None:
+            return set()
+        if not error.kl_divergence <= HIGH_KL_NATS:
+            self._falls_short(
+                verdict,
+                f"'{error.output}' has a KL divergence of {error.kl_divergence:.2f} nats,"
+                f" over {HIGH_KL_NATS:g}",
+            )
+        return {decoder.logits, *decoder.cache.values()}
+
+    def _falls_short(self, verdict: Verdict, how: str) -> None:
+        if self.min_sqnr is not None or self.reference.on_data:
+            raise _Failure(how)
+        verdict.warnings.append(f"On generated inputs {how}. Give --data for a true figure.")
 
     def _judge_rounding(self, verdict: Verdict, meters: list[Meter], draft: Draft) -> None:
         if all(meter.within_rounding() for meter in meters):
@@ -118,7 +139,7 @@ class Verifier:
     def _judge_as_deployed(self, verdict: Verdict, draft: Draft) -> None:
         """Users run with the runtime's optimizer on, where a model takes other kernels."""
         try:
-            after = self._measure(draft, optimized=True)
+            after = self._measure(draft, optimized=True).meters
         except RunError as error:
             if self._deployed_original() is not None:
                 raise
@@ -137,7 +158,7 @@ class Verifier:
 
     def _deployed_original(self) -> list[Meter] | None:
         try:
-            return self.reference.measure(Session(self.reference.file, optimized=True).run)
+            return self.reference.measure(Session(self.reference.file, optimized=True).run).meters
         except RunError:
             return None
 
