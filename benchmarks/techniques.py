@@ -8,15 +8,11 @@ from unittest import mock
 
 import qwright
 from benchmarks import calibrated, harness, models
-from qwright.quantization import rounding
 
 PACKAGE = "qwright.quantization"
 WITHOUT = {  # a function to replace and its stand-in, or options
     "nothing": {},
-    "error feedback": (
-        "weights.round_with_feedback",
-        lambda matrix, scale, *_: rounding.round_to_nearest(matrix, scale),
-    ),
+    "error feedback": ("weights.Feedback.of", lambda *_: None),
     "bias correction": ("weights._can_correct_bias", lambda _: False),
     "smoothing and equalization": ("candidates._smoothings", lambda *_: ()),
     "the range search": {"calibration": "minmax"},

@@ -5,7 +5,7 @@ import pytest
 
 import qwright
 from qwright.quantization.ranges import choose_range
-from qwright.quantization.rounding import column_scales, round_to_nearest, round_with_feedback
+from qwright.quantization.rounding import Feedback, Grid, column_scales, round_to_nearest
 from qwright.quantization.statistics import ChannelStatistics
 from tests.support import as_proto, fired, operators, parse, run, sqnr
 
@@ -306,7 +306,7 @@ def test_feedback_beats_nearest_and_keeps_the_pair_limit(rows):
         normal(rows, 40),
     )
     scale = column_scales(matrix, 127, 128)
-    codes = round_with_feedback(matrix, scale, x.T @ x, 127, 128)
+    codes = Feedback.of(x.T @ x, 2, 0.01).round(matrix, 64, lambda *_: Grid(scale, -127, 127), 128)
     errors = [
         np.square(x @ (matrix - c * scale)).sum() for c in (codes, round_to_nearest(matrix, scale))
     ]

@@ -170,7 +170,7 @@ def quantize(
     model: Model,
     output: Output,
     target: Target = "cpu",
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="The weights' format.")] = "int8",
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="int8, int4 or int2.")] = "int8",
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Fail if an output's SQNR is under this.")
     ] = None,
@@ -201,6 +201,18 @@ def quantize(
         typer.Option("--reduce-range", help="Use 7-bit weights, which no x86 kernel overflows."),
     ] = False,
     effort: Annotated[str, typer.Option(metavar="LEVEL", help="low, normal or high.")] = "normal",
+    weight_only: Annotated[
+        bool, typer.Option("--weight-only", help="int8 weights in blocks, as int4 has them.")
+    ] = False,
+    block_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Weights that share a scale. Default: 32.")
+    ] = None,
+    symmetric: Annotated[
+        bool, typer.Option("--symmetric", help="Blocks without zero points.")
+    ] = False,
+    accuracy_level: Annotated[
+        int | None, typer.Option(metavar="N", help="Of MatMulNBits: 1 is float32, 4 is int8.")
+    ] = None,
     no_verify: NoVerify = False,
     json: Json = False,
     report: ReportFile = None,
@@ -225,6 +237,10 @@ def quantize(
                 calibration=calibration,
                 reduce_range=reduce_range,
                 effort=effort,
+                weight_only=weight_only,
+                block_size=block_size,
+                symmetric=symmetric,
+                accuracy_level=accuracy_level,
                 verify=not no_verify,
             ).report
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -73,10 +73,8 @@ class StoredTensor(ir.LazyTensor):
         return self.file.read(self.offset, self.nbytes).tobytes()
 
     def tofile(self, file: IO[bytes]) -> None:
-        for done in range(0, self.nbytes, _COPY_CHUNK):
-            file.write(
-                self.file.read(self.offset + done, min(_COPY_CHUNK, self.nbytes - done)).data
-            )
+        for chunk in chunks(self):
+            file.write(chunk.view(np.uint8).data)
 
 
 def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -92,6 +90,26 @@ def deferred(
     """A tensor that is computed whenever it is read, so that a changed weight takes no memory."""
     tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape))
     return tensor if tensor.nbytes >= BIG else ir.Tensor(compute(), dtype)
+
+
+def read_rows(tensor: ir.TensorProtocol, start: int, stop: int) -> Array:
+    """A slice of axis 0, for a type of whole bytes."""
+    if not isinstance(tensor, StoredTensor):
+        return tensor.numpy()[start:stop]
+    length, *rest = tensor.shape.numpy()
+    row, count = tensor.nbytes // length, min(stop, length) - start
+    raw = tensor.file.read(tensor.offset + start * row, count * row)
+    return raw.view(tensor.dtype.numpy()).reshape(count, *rest)
+
+
+def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:
+    """All its elements, a few megabytes at a time."""
+    if not isinstance(tensor, StoredTensor):
+        yield tensor.numpy().ravel()
+        return
+    for done in range(0, tensor.nbytes, _COPY_CHUNK):
+        raw = tensor.file.read(tensor.offset + done, min(_COPY_CHUNK, tensor.nbytes - done))
+        yield raw.view(tensor.dtype.numpy())
 
 
 def sample(tensor: ir.TensorProtocol) -> bytes:

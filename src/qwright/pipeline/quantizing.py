@@ -7,14 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
+from qwright.graph.store import WeightStore
 from qwright.pipeline.job import Job, OutputLike, names, start
 from qwright.pipeline.result import Result
+from qwright.quantization.blocked.calibrate import calibrate_blocks
+from qwright.quantization.blocked.widths import choose_widths
 from qwright.quantization.calibrate import calibrate
 from qwright.quantization.emit import emit, opset_needed
 from qwright.quantization.plan import Plan, make_plan, matches
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
-from qwright.report import Fidelity, InputError, counted, progress, unknown_name
+from qwright.report import Fidelity, InputError, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rules import select
@@ -23,7 +26,6 @@ from qwright.runtime.session import RunError
 from qwright.shapes import with_opset
 from qwright.targets import target_named
 
-FORMATS = ("int8",)
 # With data, these bring convolutions and their neighbours together first, and tidy up afterwards.
 _BEFORE = (
     "lift-constant",
@@ -61,9 +63,13 @@ def quantize(
     calibration: str = "search",
     reduce_range: bool = False,
     effort: str = "normal",
+    weight_only: bool = False,
+    block_size: int | None = None,
+    symmetric: bool = False,
+    accuracy_level: int | None = None,
     verify: bool = True,
 ) -> Result:
-    """Store weights as int8 and multiply in integers, where the target runs that faster.
+    """Store weights in fewer bits, in the forms that the target runs fastest.
 
     Raises `InputError` for bad input or when there is nothing to convert, and `VerificationError`
     if the result fails its check.
@@ -78,9 +84,12 @@ def quantize(
         calibration,
         reduce_range,
         effort,
+        to,
+        weight_only,
+        block_size,
+        symmetric,
+        accuracy_level,
     )
-    if to not in FORMATS:
-        raise unknown_name("format", to, FORMATS)
     if min_sqnr is not None and not (verify and math.isfinite(min_sqnr)):
         raise InputError("--min-sqnr takes a finite number of dB, and needs verification on.")
     with start(
@@ -88,21 +97,17 @@ def quantize(
     ) as job:
         samples = _hold_back(job)
         plan, notes = _first_plan(job, settings)
+        # The new weights are kept as they are made, and then copied into the draft.
+        job.require_room(2 * plan.result_bytes(), verify=verify)
+        store = WeightStore(job.destination and job.scratch)
         if verify:
             job.reference(optimized=True)
         warnings = _warnings(plan, patterns)
-        if samples is not None:
-            try:
-                plan = calibrate(plan, job.model, settings, samples, job.scratch)
-            except RunError as error:
-                raise InputError(
-                    f"The model does not run on the data here, so it cannot be calibrated: {error}."
-                    " Check the data, or leave out --data."
-                ) from error
+        plan = _refine(plan, job, settings, samples, store)
         changes, declined = plan.changes(), plan.declines()
-        emit(plan, Editor(job.model, settings.target), settings)
+        emit(plan, Editor(job.model, settings.target), settings, store)
         del plan  # it holds every layer's moments
-        if samples is not None:
+        if samples is not None and not settings.blocks:
             _apply(_AFTER, job, settings)
         draft = job.draft(Skeleton.of(job.model))
         verdict = job.verify(draft, Fidelity.LOSSY, min_sqnr) if verify else None
@@ -138,13 +143,29 @@ def _first_plan(job: Job, settings: Settings) -> tuple[Plan, list[str]]:
     ):
         notes.append(f"The opset was raised from {opset} to {needed} for the integer operators.")
         job.model = with_opset(job.model, needed)
-    if settings.has_data:
+    if tidies := settings.has_data and not settings.blocks:
         _apply(_BEFORE, job, settings)
-    if notes or settings.has_data:
+    if notes or tidies:
         plan = make_plan(job.model, settings)
     if not plan.converted():
         raise _nothing_to_convert(plan)
     return plan, notes
+
+
+def _refine(
+    plan: Plan, job: Job, settings: Settings, samples: Samples | None, store: WeightStore
+) -> Plan:
+    if samples is None:
+        return choose_widths(plan) if settings.blocks else plan
+    try:
+        if settings.blocks:
+            return calibrate_blocks(plan, job.model, settings, samples, job.scratch, store)
+        return calibrate(plan, job.model, settings, samples, job.scratch)
+    except RunError as error:
+        raise InputError(
+            f"The model does not run on the data here, so it cannot be calibrated: {error}."
+            " Check the data, or leave out --data."
+        ) from error
 
 
 def _apply(rules: Sequence[str], job: Job, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""Carry out a plan, with standard operators that ONNX Runtime fuses into its integer kernels."""
+"""Carry out a plan, for int8 with standard operators that ONNX Runtime fuses into its kernels."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -8,9 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import DQ, Q, attribute, operand, producer, required
+from qwright.graph.store import WeightStore
 from qwright.graph.walk import all_nodes
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.kernels.params import QuantParams
+from qwright.quantization.blocked.emit import BlockEmitter
+from qwright.quantization.gemm import finish_product, left_operand
 from qwright.quantization.layers import CONVOLUTIONS
 from qwright.quantization.plan import Choice, Plan
 from qwright.quantization.settings import Settings
@@ -26,6 +29,8 @@ _FLOAT = ir.DataType.FLOAT
 
 def opset_needed(plan: Plan, settings: Settings) -> int:
     """With data, any layer may get a static range, and so a DQ with a scale for each channel."""
+    if (form := settings.blocks) is not None:
+        return 11 if settings.target.has_block_kernels else 25 if form.bits == 2 else 21
     if all(choice.scheme is Scheme.INT8_TABLE for choice in plan.converted()):
         return 9  # for integer Constants
     return 21 if settings.activations.endswith("16") else 13 if settings.has_data else 11
@@ -40,8 +45,12 @@ class _Weight:
     dtype: ir.DataType  # of the weight that it replaces
 
 
-def emit(plan: Plan, edit: Editor, settings: Settings) -> None:
-    emitter = _Emitter(plan, edit, settings)
+def emit(plan: Plan, edit: Editor, settings: Settings, store: WeightStore) -> None:
+    emitter = (
+        BlockEmitter(plan.rounded, edit, settings, store)
+        if settings.blocks
+        else _Emitter(plan, edit, settings, store)
+    )
     choices = {choice.layer.node: choice for choice in plan.converted()}
     for node in list(all_nodes(edit.model)):
         if node not in choices and node not in plan.outputs:
@@ -57,12 +66,13 @@ def emit(plan: Plan, edit: Editor, settings: Settings) -> None:
             result = add_quantizer(node, op_type, result, plan.outputs[node], edit)
         edit.replace(node.outputs[0], result)
     edit.flush()
-    shield(edit)
+    if not settings.blocks:
+        shield(edit)
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, edit: Editor, settings: Settings) -> None:
-        self._edit, self._settings = edit, settings
+    def __init__(self, plan: Plan, edit: Editor, settings: Settings, store: WeightStore) -> None:
+        self._edit, self._settings, self._store = edit, settings, store
         self._weights: dict[Hashable, _Weight] = {}
         self._inputs: dict[Hashable, Sequence[ir.Value]] = {}
         self._sharing: dict[Hashable, list[Choice]] = defaultdict(list)
@@ -101,13 +111,7 @@ class _Emitter:
             )
             result = edit.op(node, "Add", result, edit.constant(node, taken, "shifted_product"))
         result = self._cast(node, result, _FLOAT, weight.dtype)
-        bias, beta = operand(node, 2), attribute(node, "beta", 1.0)
-        if bias is None or beta == 0:
-            return result
-        if beta != 1:
-            factor = edit.constant(node, np.array(beta, weight.dtype.numpy()), "beta")
-            bias = edit.op(node, "Mul", bias, factor)
-        return edit.op(node, "Add", result, bias)
+        return finish_product(node, result, weight.dtype, edit)
 
     def _convolution(self, choice: Choice) -> ir.Value:
         edit, layer, node = self._edit, choice.layer, choice.layer.node
@@ -160,7 +164,9 @@ class _Emitter:
             codes = (
                 layer.stored_form(rounded.codes) if layer.kernel else np.ascontiguousarray(codes)
             )
-            value = self._edit.constant(home[0], codes, f"{layer.stored.name}_int8")
+            value = self._edit.constant(
+                home[0], self._store.keep(codes), f"{layer.stored.name}_int8"
+            )
             self._weights[key] = _Weight(
                 value, rounded.scale, rounded.bias, channel_axis, tensor.dtype
             )
@@ -182,9 +188,7 @@ class _Emitter:
         )
         if key in self._inputs:
             return self._inputs[key]
-        if transposed:
-            value = edit.op(node, "Transpose", value, perm=[1, 0])
-        value = self._cast(node, value, dtype, _FLOAT)
+        value = self._cast(node, left_operand(node, edit), dtype, _FLOAT)
         if choice.shift is not None:
             value = edit.op(
                 node, "Sub", value, edit.constant(node, choice.shift, f"{value.name}_shift")
@@ -226,4 +230,4 @@ class _Emitter:
 def _storage_key(choice: Choice) -> Hashable:
     """A convolution's codes depend on its own bias and scales, so it shares them with no other."""
     layer = choice.layer
-    return layer.node if layer.node.op_type in CONVOLUTIONS else (layer.stored, layer.channel_axis)
+    return layer.node if layer.node.op_type in CONVOLUTIONS else layer.weight_key

@@ -1,7 +1,7 @@
 """The nodes that multiply by a weight or look one up."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from qwright.graph.constants import constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.units import weight_channel_axis
 from qwright.graph.walk import all_nodes
+from qwright.graph.weights import read_rows
 from qwright.kernels.formats import FLOAT32, Array
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -29,6 +30,15 @@ class Layer:
     @property
     def weight(self) -> ir.TensorProtocol | None:
         return constant_tensor(self.stored)
+
+    @property
+    def weight_key(self) -> Hashable:
+        """Layers with equal keys can read the same codes."""
+        return self.stored, self.channel_axis
+
+    @property
+    def output(self) -> str:
+        return str(self.node.outputs[0].name)
 
     @property
     def channel_axis(self) -> int:
@@ -76,6 +86,12 @@ class Layer:
         return np.moveaxis(weight, (1 - self.channel_axis, self.channel_axis), (-2, -1)).reshape(
             self.inner_size, -1
         )
+
+    def slab(self, start: int, stop: int) -> Array:
+        """The part of `matrix` that these rows of a stored matrix hold. No more is read."""
+        assert self.weight is not None
+        rows = read_rows(self.weight, start, stop).astype(FLOAT32, copy=False)
+        return rows if self.channel_axis == 1 else rows.T
 
     def stored_form(self, matrix: Array) -> Array:
         """The inverse of `matrix`, for a convolution."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,8 +11,11 @@ import onnx_ir as ir
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.walk import all_graphs, label, values_of
+from qwright.graph.weights import chunks
+from qwright.kernels.blocks import BlockFormat
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
+from qwright.quantization.blocked.weights import BlockedWeight
 from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import observable_nodes
@@ -36,6 +39,21 @@ class Choice:
     grid: QuantParams | None = None  # of its input, where that has a static range
     moments: Moments | None = None
     why_float: str | None = None  # why it computes in float, though its weight is stored as int8
+    blocks: BlockFormat | None = None
+
+    @property
+    def name(self) -> str:
+        """In a report."""
+        return f"int{self.blocks.bits}-{self.scheme}" if self.blocks else str(self.scheme)
+
+    @property
+    def nbytes(self) -> int:
+        """Of its weight once quantized, roughly."""
+        layer = self.layer
+        if self.blocks is None or layer.weight is None:
+            return layer.size
+        sizes = layer.inner_size, layer.size // layer.inner_size, int(layer.weight.dtype.itemsize)
+        return self.blocks.nbytes(*sizes)
 
 
 @dataclass(frozen=True)
@@ -43,22 +61,29 @@ class Plan:
     choices: list[Choice]
     weight_bytes: int  # of the whole model, with the layers that are quantized already
     outputs: dict[ir.Node, QuantParams] = field(default_factory=dict)  # nodes that give codes
+    rounded: Mapping[Hashable, BlockedWeight] = field(default_factory=dict)  # while calibrating
 
     def converted(self) -> list[Choice]:
         return [choice for choice in self.choices if choice.refusal is None]
 
     def changes(self) -> list[Change]:
-        counts = Counter(choice.scheme for choice in self.converted())
-        return [Change(str(scheme), Fidelity.LOSSY, n) for scheme, n in counts.most_common()]
+        counts = Counter(choice.name for choice in self.converted())
+        return [Change(name, Fidelity.LOSSY, n) for name, n in counts.most_common()]
 
     def declines(self) -> list[Decline]:
         """The reason that keeps the most bytes in float comes first."""
         groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
         for choice in self.choices:
             if reason := choice.refusal or choice.why_float:
-                groups[str(choice.scheme), reason].append(choice.layer)
+                groups[choice.name, reason].append(choice.layer)
         ordered = sorted(groups.items(), key=lambda group: -_bytes(group[1]))
         return [Decline(*key, [label(layer.node) for layer in layers]) for key, layers in ordered]
+
+    def result_bytes(self) -> int:
+        """Of all weights once the plan is carried out, roughly."""
+        converted = {choice.layer.weight_key: choice for choice in self.converted()}.values()
+        saved = _bytes([choice.layer for choice in converted])
+        return self.weight_bytes - saved + sum(choice.nbytes for choice in converted)
 
     def share_needing_data(self) -> float:
         """Of the weights' bytes."""
@@ -78,14 +103,13 @@ def make_plan(model: ir.Model, settings: Settings) -> Plan:
         refusal = "--keep matches it" if kept else _refusal(layer, scheme, settings)
         # Smoothing changes the weight, so a shared one could no longer be stored once.
         smooth = not refusal and scheme is Scheme.DYNAMIC_INT8 and readers[layer.stored] == 1
+        smoothing = _smoothing(layer) if smooth else None
         choices.append(
-            Choice(
-                layer, scheme, refusal, _smoothing(layer) if smooth else None, why_float=why_float
-            )
+            Choice(layer, scheme, refusal, smoothing, why_float=why_float, blocks=settings.blocks)
         )
     converted = {choice.layer.node for choice in choices if choice.refusal is None}
     for index, choice in enumerate(choices):
-        is_table = choice.scheme is Scheme.INT8_TABLE and choice.refusal is None
+        is_table = choice.layer.node.op_type == "Gather" and choice.refusal is None
         if is_table and _is_read_in_float(choice.layer.stored, converted):
             refusal = "its table is also read in float, so the file would grow"
             choices[index] = replace(choice, refusal=refusal)
@@ -100,6 +124,8 @@ def observable_layers(model: ir.Model, layers: Sequence[Layer]) -> list[Layer]:
 
 def _scheme(layer: Layer, is_observed: bool, settings: Settings) -> tuple[Scheme, str | None]:
     node = layer.node
+    if settings.blocks is not None:
+        return Scheme.BLOCKED_TABLE if node.op_type == "Gather" else Scheme.BLOCKED, None
     if node.op_type == "Gather":
         return Scheme.INT8_TABLE, None
     if node.op_type not in CONVOLUTIONS and (is_observed or not settings.is_static_only):
@@ -146,7 +172,7 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
     name, weight, target = operator(layer.node), layer.weight, settings.target
     if layer.is_quantized:
         return "its weight is already quantized"
-    if name != "Gather" and producer(required(layer.node), DQ):
+    if name != "Gather" and not settings.blocks and producer(required(layer.node), DQ):
         return (
             "its input is already quantized"
             " (`qwright optimize --allow quantize-weight-bias` quantizes the weight to match)"
@@ -156,6 +182,8 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
             "its weight is also an input, which a caller may override"
             " (`qwright optimize --allow freeze-default-input` makes it constant)"
         )
+    if settings.blocks and not target.runs_faster(name, scheme):
+        return f"the {target.name} target has no form of {name} for blocked weights"
     if name in CONVOLUTIONS and not settings.has_data:
         return NEEDS_DATA
     if name in CONVOLUTIONS and settings.ranges == "dynamic":
@@ -173,7 +201,11 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
         and weight.shape.numpy()[1 - layer.channel_axis] < _NARROWEST_TABLE
     ):
         return "its rows are too short to pay for their scales"
-    if not np.isfinite(weight.numpy()).all():
+    if settings.blocks and name == "Gather" and attribute(layer.node, "axis", 0) % 2:
+        return "it looks up columns, and blocks lie along rows"
+    if settings.blocks and layer.inner_size <= settings.blocks.size // 2:
+        return "its inner size is too small to fill a block"
+    if not all(np.isfinite(chunk).all() for chunk in chunks(weight)):
         return "its weight holds NaN or infinity"
     return None
 

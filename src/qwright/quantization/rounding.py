@@ -1,12 +1,15 @@
-"""Turn a float matrix into int8 codes, with a scale for each column."""
+"""Turn a float matrix into codes, so that its product with real inputs changes least."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from qwright.kernels import quantize_linear
 from qwright.kernels.formats import FLOAT32, Array
 
-_DAMPING = 0.01  # of the mean input energy, added to each input's
-_BLOCK, _CHOLESKY_BLOCK = 64, 128
+_CHOLESKY_BLOCK = 128
 
 
 def column_scales(matrix: Array, highest: int, pair_limit: int | None) -> Array:
@@ -35,58 +38,84 @@ def round_to_nearest(matrix: Array, scale: Array) -> Array:
     return quantize_linear(matrix, scale, dtype=np.int8)
 
 
-def round_with_feedback(
-    matrix: Array, scale: Array, moments: Array, highest: int, pair_limit: int | None
-) -> Array:
+class Grid(NamedTuple):
+    """Of some rows: each column's step, and how many steps it reaches below and above 0."""
+
+    step: Array
+    lowest: Array | int
+    highest: Array | int
+
+
+@dataclass(frozen=True)
+class Feedback:
     """Round one row at a time, and let later rows make up for it where their inputs correlate.
 
-    `moments` is the inputs' matrix H of second moments. With H = U D U', U unit upper triangular,
-    the product's squared error is least if row k first moves by the earlier errors times U[:, k].
+    With the inputs' second moments as U D U', U unit upper triangular, the product's squared error
+    is least if row k first moves by the earlier errors times U[:, k]. What is left weighs D[k].
     """
-    order = _loudest_pairs_first(np.diagonal(moments))
-    feedback = _unit_upper_factor(moments[np.ix_(order, order)])
-    if feedback is None:
-        return round_to_nearest(matrix, scale)
-    wanted = matrix[order] / scale
-    codes, errors = np.empty_like(wanted), np.empty_like(wanted)
-    for start in range(0, len(wanted), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        moved = wanted[block] + feedback[:start, block].T @ errors[:start]
-        local = np.ascontiguousarray(feedback[block, block].T)
-        for index, row in enumerate(moved):
-            k = start + index
-            row += local[index, :index] @ errors[start:k]
-            np.rint(row, out=row)
-            if pair_limit is not None and k % 2:
-                row = np.minimum(
-                    np.maximum(row, -pair_limit - codes[k - 1]), pair_limit - codes[k - 1]
-                )
-            np.minimum(np.maximum(row, -highest), highest, out=codes[k])
-            np.subtract(wanted[k], codes[k], out=errors[k])
-    result = np.empty(matrix.shape, np.int8)
-    result[order] = codes
-    return result
+
+    order: Array
+    factor: Array  # U, in that order
+    importance: Array  # D
+
+    @staticmethod
+    def of(moments: Array, together: int, damping: float) -> "Feedback | None":
+        """`together` neighbouring rows stay neighbours. `damping` is of the mean input energy."""
+        energy = np.diagonal(moments)
+        if not 0 < (mean := energy.mean()) < np.inf:
+            return None
+        order = _loudest_first(energy, together)
+        backwards = moments[np.ix_(order[::-1], order[::-1])]
+        backwards /= mean
+        backwards[np.diag_indices_from(backwards)] += damping
+        try:
+            upper = _cholesky(backwards)[::-1, ::-1]
+        except np.linalg.LinAlgError:
+            return None
+        roots = np.diagonal(upper).copy()
+        upper /= roots
+        return Feedback(order, upper, roots**2)
+
+    def round(
+        self,
+        matrix: Array,
+        batch: int,
+        grid_for: Callable[[int, Array, Array], Grid],
+        pair_limit: int | None = None,
+    ) -> Array:
+        """Whole steps from 0, as floats.
+
+        `grid_for` is asked once for each batch of rows. It is given the index of one of them, their
+        values once the earlier errors have moved them, and their importance.
+        """
+        wanted = matrix[self.order]
+        result, errors = np.empty_like(wanted), np.empty_like(wanted)
+        for start in range(0, len(wanted), batch):
+            rows = slice(start, start + batch)
+            moved = wanted[rows] + self.factor[:start, rows].T @ errors[:start]
+            step, lowest, highest = grid_for(self.order[start], moved, self.importance[rows])
+            codes, goal, missed = moved / step, wanted[rows] / step, errors[rows]
+            local = np.ascontiguousarray(self.factor[rows, rows].T)
+            for k, row in enumerate(codes):
+                row += local[k, :k] @ missed[:k]
+                np.rint(row, out=row)
+                if pair_limit is not None and k % 2:
+                    np.maximum(row, -pair_limit - codes[k - 1], out=row)
+                    np.minimum(row, pair_limit - codes[k - 1], out=row)
+                np.minimum(np.maximum(row, lowest), highest, out=row)
+                np.subtract(goal[k], row, out=missed[k])
+            missed *= step
+            result[self.order[rows]] = codes
+        return result
 
 
-def _loudest_pairs_first(energy: Array) -> Array:
-    """Loud inputs go first, while many rows are left to make up for them. Pairs stay together."""
-    paired = len(energy) // 2 * 2
-    pairs = np.argsort(-(energy[:paired:2] + energy[1:paired:2]), kind="stable")
-    return np.append(np.column_stack([2 * pairs, 2 * pairs + 1]), np.arange(paired, len(energy)))
-
-
-def _unit_upper_factor(moments: Array) -> Array | None:
-    mean = np.diagonal(moments).mean()
-    if not 0 < mean < np.inf:
-        return None
-    moments /= mean
-    moments[np.diag_indices_from(moments)] += _DAMPING
-    try:
-        upper = _cholesky(np.ascontiguousarray(moments[::-1, ::-1]))[::-1, ::-1]
-    except np.linalg.LinAlgError:
-        return None
-    factor: Array = upper / np.diagonal(upper)
-    return factor
+def _loudest_first(energy: Array, together: int) -> Array:
+    """Loud inputs go first, while many rows are left to make up for them."""
+    whole = len(energy) // together * together
+    groups = energy[:whole].reshape(-1, together)
+    within = np.argsort(-groups, kind="stable") + np.arange(0, whole, together)[:, np.newaxis]
+    ordered = within[np.argsort(-groups.sum(axis=1), kind="stable")]
+    return np.append(ordered, np.arange(whole, len(energy)))
 
 
 def _cholesky(matrix: Array) -> Array:

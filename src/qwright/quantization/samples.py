@@ -1,6 +1,6 @@
 """Keep some samples away from the fitting, so that they can judge it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qwright.runtime.session import Feed
@@ -24,10 +24,8 @@ class Samples:
     def unseen(self) -> list[Feed]:
         return [self.everything[index] for index in self._held_back]
 
-    def marked(self) -> Iterator[tuple[Feed, bool]]:
-        """Each sample, and whether it may be fitted to."""
-        held_back = self._held_back
-        return ((feed, index not in held_back) for index, feed in enumerate(self.everything))
+    def is_fitted(self, index: int) -> bool:
+        return index not in self._held_back
 
     def spread(self, count: int) -> list[Feed]:
         total = len(self.everything)

@@ -48,13 +48,7 @@ def output_noise(
             found = session.run({**feed, _SELECTOR: np.array(index)})
             for meter in meters[site]:
                 meter.add(expected[meter.name], found[meter.name])
-    return {site: sum(map(_noise_share, own)) for site, own in meters.items()}
-
-
-def _noise_share(meter: Meter) -> float:
-    error = meter.error()
-    broken = error.mismatch or error.new_non_finite
-    return 1.0 if broken else float(10 ** (-max(error.sqnr_db, 0) / 10))
+    return {site: sum(map(Meter.noise_share, own)) for site, own in meters.items()}
 
 
 def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Target) -> Skeleton:

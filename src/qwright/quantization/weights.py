@@ -10,10 +10,11 @@ from qwright.graph.constants import constant
 from qwright.graph.operators import operand
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.quantization.plan import Choice
-from qwright.quantization.rounding import column_scales, round_to_nearest, round_with_feedback
+from qwright.quantization.rounding import Feedback, Grid, column_scales, round_to_nearest
 from qwright.quantization.settings import Settings
 from qwright.targets import Scheme
 
+_DAMPING, _BATCH = 0.01, 64
 _HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
 _INTEGER_PRODUCTS = (Scheme.DYNAMIC_INT8, Scheme.STATIC_INT8)
 
@@ -56,7 +57,11 @@ def round_weight(sharing: Sequence[Choice], settings: Settings) -> RoundedWeight
     is_centred = all(each.shift is not None for each in sharing if each.moments)
     if is_centred or _can_correct_bias(bias):  # a bias sees to the mean, and feedback to the rest
         second -= np.outer(mean, mean)
-    codes = round_with_feedback(matrix, scale, second, highest, pair_limit)
+    if (feedback := Feedback.of(second, 2, _DAMPING)) is None:
+        codes = round_to_nearest(matrix, scale)
+    else:
+        grid = Grid(scale, -highest, highest)
+        codes = feedback.round(matrix, _BATCH, lambda *_: grid, pair_limit).astype(np.int8)
     if _can_correct_bias(bias):
         bias = bias + mean @ (matrix - codes * scale)
     return RoundedWeight(codes, scale, bias)

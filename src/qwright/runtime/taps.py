@@ -2,12 +2,13 @@
 
 import itertools
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
+from qwright.graph.cutting import defined_in, defined_inside
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_subgraphs
@@ -31,7 +32,7 @@ class Taps:
         graph, self._names = proto.graph, names
         self._fresh = (f"qwright:tap{index}" for index in itertools.count())
         # A tensor in a body may be computed any number of times, so each gets a sequence.
-        inner = {name for node in graph.node for name in _defined_inside(node)}
+        inner = {name for node in graph.node for name in defined_inside(node)}
         empty = {name: next(self._fresh) for name in names if name in inner}
         for sequence in empty.values():
             graph.node.insert(0, helper.make_node("SequenceEmpty", [], [sequence]))
@@ -42,14 +43,14 @@ class Taps:
                 graph.output.add(name=name)
         self._session = scratch_session(Skeleton(proto, skeleton.weights), scratch)
 
-    def run(self, feed: Feed) -> dict[str, list[Array]]:
-        """Each value that each tensor took, if it had any elements."""
+    def run(self, feed: Feed) -> tuple[Feed, dict[str, list[Array]]]:
+        """The outputs, and each value that each tapped tensor took, if it had any elements."""
         found = {**self._session.run(feed), **feed}
         taken = {
             n: found[self._sequences[n]] if n in self._sequences else [found.get(n)]
             for n in self._names
         }
-        return {
+        return found, {
             name: [a for a in arrays if a is not None and a.size] for name, arrays in taken.items()
         }
 
@@ -57,7 +58,7 @@ class Taps:
         """Pass each sequence through the node that holds its tensor. Returns their last names."""
         sequences = dict(sequences)
         for node in graph.node:
-            inside = set(_defined_inside(node))
+            inside = set(defined_inside(node))
             passing = {name: sequence for name, sequence in sequences.items() if name in inside}
             if not passing:
                 continue
@@ -80,7 +81,7 @@ class Taps:
 
     def _append(self, body: onnx.GraphProto, sequences: dict[str, str]) -> list[str]:
         """A body that lacks the tensor appends an empty one: it must still give a sequence."""
-        own, results = set(_defined_in(body)), []
+        own, results = set(defined_in(body)), []
         for name, sequence in sequences.items():
             item, result = next(self._fresh), next(self._fresh)
             if name in own:
@@ -91,18 +92,6 @@ class Taps:
             body.node.append(helper.make_node("SequenceInsert", [sequence, item], [result]))
             results.append(result)
         return results
-
-
-def _defined_in(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (value.name for value in graph.input)
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (name for node in graph.node for name in node.output)
-
-
-def _defined_inside(node: onnx.NodeProto) -> Iterator[str]:
-    for body in proto_subgraphs(node):
-        yield from _defined_in(body)
-        yield from (name for inner in body.node for name in _defined_inside(inner))
 
 
 def _sequence_info(name: str) -> onnx.ValueInfoProto:

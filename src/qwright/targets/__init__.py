@@ -14,6 +14,8 @@ class Scheme(enum.StrEnum):
     STATIC_INT8 = "int8-static"  # int8 weights; the input's range was measured on samples
     INT8_WEIGHT = "int8-weight"  # the weight is stored as int8, and the layer computes in float
     INT8_TABLE = "int8-table"  # an int8 table, of which only the rows read are dequantized
+    BLOCKED = "blocked"  # a scale for each block of the weight; the input stays in float
+    BLOCKED_TABLE = "blocked-table"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Target:
     # The largest sum of two neighbouring int8 weights that every kernel multiplies without
     # overflow. x86 without VNNI adds uint8 x int8 products in pairs, and saturates at 16 bits.
     weight_pair_limit: int | None = None
+    # It runs MatMulNBits and GatherBlockQuantized. Without them, a blocked DQ gives the weight.
+    has_block_kernels: bool = False
+    block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
+    # Of MatMulNBits: 4 lets it quantize its input to int8, a block at a time.
+    accuracy_level: int = 4
 
     def runs_faster(self, operator: str, scheme: Scheme) -> bool:
         return self.costs.get((operator, scheme), float("inf")) <= 1
@@ -54,6 +61,8 @@ _ONNX_RUNTIME_CPU_COSTS = {
     **{(name, Scheme.INT8_WEIGHT): 1.0 for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")},
     ("Conv", Scheme.STATIC_INT8): 0.45,
     ("Gather", Scheme.INT8_TABLE): 1.0,
+    **{(name, Scheme.BLOCKED): 0.8 for name in ("MatMul", "Gemm")},
+    ("Gather", Scheme.BLOCKED_TABLE): 1.0,
 }
 
 TARGETS = {
@@ -67,6 +76,7 @@ TARGETS = {
             wants_unsigned_activations=True,
             wants_node_units=True,
             weight_pair_limit=128,
+            has_block_kernels=True,
         ),
     )
 }

@@ -62,11 +62,15 @@ def _compile(kernel: Kernel, by_row: bool) -> Callable[..., None]:
 
     # A cache file for each variant: processes that compile different ones never share an index.
     loop.__qualname__ = f"{kernel.operation}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+    return compiled(loop, _SIGNATURE)
+
+
+def compiled(loop: Callable[..., None], signature: Any, **options: Any) -> Callable[..., None]:
     try:
-        compiled: Callable[..., None] = numba.njit(_SIGNATURE, nogil=True, cache=True)(loop)
+        native: Callable[..., None] = numba.njit(signature, nogil=True, cache=True, **options)(loop)
     except (RuntimeError, OSError):  # no folder can hold the cache
-        compiled = numba.njit(_SIGNATURE, nogil=True)(loop)
-    return compiled
+        native = numba.njit(signature, nogil=True, **options)(loop)
+    return native
 
 
 @intrinsic(prefer_literal=True)

@@ -1,0 +1,48 @@
+"""Choose a scale and a zero point for each block of a matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from qwright.kernels.formats import FLOAT32, Array
+
+# How far past the codes' range a block's own may reach. Fewer bits gain more from clipping.
+_STRETCHES = {2: np.linspace(0.9, 1.9, 8), 4: np.linspace(0.94, 1.17, 6), 8: np.array([1, 0.995])}
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """Codes are unsigned. A block is `size` rows of one column."""
+
+    bits: int
+    size: int
+    symmetric: bool  # the zero point is the middle code, and is not stored
+    negative_scales: bool = False  # a symmetric block may turn over, to use its one spare code
+
+    @property
+    def highest(self) -> int:
+        return (1 << self.bits) - 1
+
+    def nbytes(self, rows: int, columns: int, scale_bytes: int) -> int:
+        codes = (self.size + (not self.symmetric)) * self.bits / 8
+        return int(columns * -(-rows // self.size) * (codes + scale_bytes))
+
+    def search(
+        self, matrix: Array, importance: Array | None, dtype: npt.DTypeLike
+    ) -> tuple[Array, Array]:
+        """The scales and zero points with the least squared error, each row's weighed.
+
+        Both are float32, and the scales are values of `dtype`.
+        """
+        from qwright.kernels.compiled.search import search
+
+        sides = (0, 1) if self.negative_scales or not self.symmetric else (0,)
+        trials = np.array([(s, side) for s in _STRETCHES[self.bits] for side in sides], FLOAT32)
+        weights = np.ones(len(matrix)) if importance is None else importance / importance.max()
+        found = np.empty((2, -(-len(matrix) // self.size), matrix.shape[1]), FLOAT32)
+        given = np.ascontiguousarray(matrix, FLOAT32), weights.astype(FLOAT32), trials
+        search(*given, self.size, self.highest, self.symmetric, found)
+        scale = found[0].astype(dtype).astype(FLOAT32)
+        # Any scale suits a block of zeros, but a tiny one makes subnormal products, which are slow.
+        return np.where(np.abs(scale) >= np.finfo(FLOAT32).tiny, scale, FLOAT32.type(1)), found[1]

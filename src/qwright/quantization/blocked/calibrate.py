@@ -1,0 +1,110 @@
+"""Observe a part of the model, round its weights, forget its moments, and go on to the next."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.names import Names
+from qwright.graph.store import WeightStore
+from qwright.quantization.blocked.probes import Probes, judged_outputs, source_of
+from qwright.quantization.blocked.weights import BlockedWeight, round_blocks
+from qwright.quantization.blocked.widths import choose_widths
+from qwright.quantization.layers import Layer
+from qwright.quantization.observe import Observer, parts_of
+from qwright.quantization.plan import Choice, Plan, observable_layers
+from qwright.quantization.rounding import Feedback
+from qwright.quantization.samples import Samples
+from qwright.quantization.settings import Settings
+from qwright.quantization.statistics import Moments
+from qwright.report import progress
+from qwright.runtime.decoder import Decoder
+from qwright.runtime.session import Feed
+
+_DAMPING = 0.05
+# By effort: the tokens on which each layer of a language model is probed.
+_PROBED_TOKENS = {"low": 0, "normal": 32, "high": 128}
+_ROWS_PER_PROBED_TOKEN = 1000  # over all layers, for a model whose samples cannot be cut short
+
+
+def calibrate_blocks(
+    plan: Plan,
+    model: ir.Model,
+    settings: Settings,
+    samples: Samples,
+    scratch: Path,
+    store: WeightStore,
+) -> Plan:
+    Names(model)
+    observable = set(observable_layers(model, [choice.layer for choice in plan.converted()]))
+    choices = {c.layer: c for c in plan.converted() if c.layer in observable}
+    products = [layer for layer in choices if layer.node.op_type != "Gather"]
+    feed = _probe_sample(model, settings, samples)
+    probed = list(choices.values()) if feed is not None else []
+    parts = parts_of(
+        model,
+        products,
+        scratch,
+        watched=[*map(source_of, probed), *judged_outputs(model)],
+        nudged=[choice.layer for choice in probed],
+    )
+    observer = Observer(model, parts, [], products, samples, levels_rows=True)
+    probes = None if feed is None else Probes(model, parts, probed, feed)
+    rounded: dict[Hashable, BlockedWeight] = {}
+    for part in parts:
+        moments = observer.pass_through(part)
+        if probes and not _is_affordable(moments, choices, settings, samples, model):
+            probes = None
+        _round_observed(moments, choices, rounded, store)
+        if probes:
+            probes.pass_through(part, rounded)
+        part.release()
+    return replace(choose_widths(plan, probes.harm if probes else None), rounded=rounded)
+
+
+def _probe_sample(model: ir.Model, settings: Settings, samples: Samples) -> Feed | None:
+    tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
+    if not tokens or form is None or form.bits == 8 or not judged_outputs(model):
+        return None
+    feed = max(samples.judges(), key=lambda feed: sum(map(np.size, feed.values())))
+    return decoder.shortened(feed, tokens) if (decoder := Decoder.of(model)) else feed
+
+
+def _is_affordable(
+    moments: Mapping[Layer, Moments],
+    choices: Mapping[Layer, Choice],
+    settings: Settings,
+    samples: Samples,
+    model: ir.Model,
+) -> bool:
+    rows = max((sums.rows for sums in moments.values()), default=0) / len(samples.everything)
+    most = _ROWS_PER_PROBED_TOKEN * _PROBED_TOKENS[settings.effort]
+    return rows * len(choices) <= most or Decoder.of(model) is not None
+
+
+def _round_observed(
+    moments: dict[Layer, Moments],
+    choices: Mapping[Layer, Choice],
+    rounded: dict[Hashable, BlockedWeight],
+    store: WeightStore,
+) -> None:
+    """A weight that several parts read is rounded for the first in which a sample reaches it."""
+    sharing: dict[Hashable, list[Layer]] = defaultdict(list)
+    for layer in moments:
+        if layer.weight_key not in rounded:
+            sharing[layer.weight_key].append(layer)
+    seen: Sequence[Moments] = ()
+    feedback = None
+    for key, layers in sharing.items():
+        progress(f"Rounding {layers[0].stored.name}")
+        form = choices[layers[0]].blocks
+        assert form is not None
+        inputs = list(dict.fromkeys(moments[layer] for layer in layers))
+        if inputs != seen:  # query, key and value share theirs
+            second = sum((sums.sums()[1] for sums in inputs[1:]), inputs[0].sums()[1])
+            seen, feedback = inputs, Feedback.of(second, form.size, _DAMPING)
+        rounded[key] = round_blocks(layers[0], form, store, feedback)
+    moments.clear()

@@ -1,0 +1,141 @@
+"""Blocked weights as contrib operators or, for a target that has none, behind a blocked DQ."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import DQ, MICROSOFT, attribute, required
+from qwright.graph.store import WeightStore
+from qwright.graph.weights import deferred
+from qwright.kernels.formats import Array
+from qwright.quantization.blocked.weights import BlockedWeight, round_blocks
+from qwright.quantization.gemm import finish_product, left_operand
+from qwright.quantization.plan import Choice
+from qwright.quantization.settings import Settings
+from qwright.rewrite.editor import Editor
+
+
+class BlockEmitter:
+    """`rounded` holds what calibration has rounded already, by `Layer.weight_key`."""
+
+    def __init__(
+        self,
+        rounded: Mapping[Hashable, BlockedWeight],
+        edit: Editor,
+        settings: Settings,
+        store: WeightStore,
+    ) -> None:
+        self._rounded, self._edit = dict(rounded), edit
+        self._settings, self._store = settings, store
+        # Each weight is stored once, with the channel axis of the first layer that asks.
+        self._stored: dict[Hashable, tuple[list[ir.Value], int]] = {}
+
+    def build(self, choice: Choice) -> ir.Value:
+        layer, edit = choice.layer, self._edit
+        node, key = layer.node, layer.weight_key
+        assert choice.blocks is not None and layer.weight is not None
+        if key not in self._rounded or self._rounded[key].format != choice.blocks:
+            self._rounded[key] = round_blocks(layer, choice.blocks, self._store)
+        weight, has_kernels = self._rounded[key], edit.target.has_block_kernels
+        if node.op_type == "Gather":
+            return (self._lookup if has_kernels else self._standard_lookup)(choice, weight)
+        product = (self._product if has_kernels else self._standard_product)(choice, weight)
+        if (alpha := attribute(node, "alpha", 1.0)) != 1:
+            factor = edit.constant(node, np.array(alpha, layer.weight.dtype.numpy()), "alpha")
+            product = edit.op(node, "Mul", product, factor)
+        return finish_product(node, product, layer.weight.dtype, edit)
+
+    def _product(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
+        node = choice.layer.node
+        return self._edit.add(
+            node,
+            "MatMulNBits",
+            [left_operand(node, self._edit), *self._packed(choice, weight)],
+            domain=MICROSOFT,
+            K=weight.inner_size,
+            N=weight.codes.shape.numpy()[0],
+            bits=weight.format.bits,
+            block_size=weight.format.size,
+            accuracy_level=self._settings.product_accuracy_level,
+        ).outputs[0]
+
+    def _lookup(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
+        """A tied table has the shape that MatMulNBits needs, and is flattened for the lookup."""
+        edit, node, form = self._edit, choice.layer.node, weight.format
+        codes, *parameters = self._packed(choice, weight)
+        table = edit.op(node, "Reshape", codes, self._integers(node, 0, -1))
+        inputs = [table, required(node, 1), *parameters]
+        options = {"bits": form.bits, "block_size": form.size, "gather_axis": 0, "quantize_axis": 1}
+        rows = edit.op(node, "GatherBlockQuantized", *inputs, domain=MICROSOFT, **options)
+        if weight.inner_size % form.size == 0:
+            return rows
+        bounds = (self._integers(node, bound) for bound in (0, weight.inner_size, -1))
+        return edit.op(node, "Slice", rows, *bounds)
+
+    def _packed(self, choice: Choice, weight: BlockedWeight) -> list[ir.Value]:
+        tensors = weight.codes, weight.scales, weight.zero_points
+        return self._constants(choice, weight, 0, lambda: tensors)
+
+    def _standard_product(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
+        edit, node = self._edit, choice.layer.node
+        inputs = self._constants(choice, weight, 1, lambda: _standard_tensors(weight, 1))
+        matrix = edit.op(node, DQ, *inputs, axis=0, block_size=weight.format.size)
+        return edit.op(node, "MatMul", left_operand(node, edit), matrix)
+
+    def _standard_lookup(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
+        """Gather takes nothing narrower than a byte. Runtimes fold the Cast as they load."""
+        edit, node, rows = self._edit, choice.layer.node, list[ir.Value]()
+        for table in self._constants(choice, weight, 0, lambda: _standard_tensors(weight, 0)):
+            if weight.format.bits < 8 and len(rows) != 1:
+                byte = ir.DataType.INT8 if weight.format.symmetric else ir.DataType.UINT8
+                table = edit.op(node, "Cast", table, to=byte)
+            rows.append(edit.op(node, "Gather", table, required(node, 1)))
+        return edit.op(node, DQ, *rows, axis=-1, block_size=weight.format.size)
+
+    def _constants(
+        self,
+        choice: Choice,
+        weight: BlockedWeight,
+        channel_axis: int,
+        tensors: Callable[[], tuple[ir.TensorProtocol, ...]],
+    ) -> list[ir.Value]:
+        """Codes, scales and, unless they are implied, zero points."""
+        edit, layer, form = self._edit, choice.layer, weight.format
+        if layer.weight_key not in self._stored:
+            home = layer.stored.graph
+            assert home is not None
+            ends = [f"int{form.bits}", "scales"] + ["zero_points"] * (not form.symmetric)
+            values = [
+                edit.constant(home[0], tensor, f"{layer.stored.name}_{end}")
+                for tensor, end in zip(tensors(), ends, strict=False)
+            ]
+            self._stored[layer.weight_key] = values, channel_axis
+        values, stored_axis = self._stored[layer.weight_key]
+        if stored_axis == channel_axis:
+            return values
+        return [edit.op(layer.node, "Transpose", value, perm=[1, 0]) for value in values]
+
+    def _integers(self, node: ir.Node, *values: int) -> ir.Value:
+        return self._edit.constant(node, np.array(values, np.int64), "bounds")
+
+
+def _standard_tensors(weight: BlockedWeight, channel_axis: int) -> tuple[ir.TensorProtocol, ...]:
+    """A DQ implies the zero point 0, so symmetric codes become signed."""
+    form, (columns, blocks) = weight.format, weight.scales.shape.numpy()
+    storage = ir.DataType[f"{'' if form.symmetric else 'U'}INT{form.bits}"]
+
+    def codes() -> Array:
+        return weight.unpacked_codes() ^ np.uint8(form.symmetric << form.bits - 1)
+
+    def laid_out(read: Callable[[], Array], dtype: ir.DataType, rows: int) -> ir.TensorProtocol:
+        def compute() -> Array:
+            return np.ascontiguousarray(read().T if channel_axis else read()).view(dtype.numpy())
+
+        return deferred(compute, dtype, (rows, columns) if channel_axis else (columns, rows))
+
+    return (
+        laid_out(codes, storage, weight.inner_size),
+        laid_out(weight.scales.numpy, weight.scales.dtype, blocks),
+        laid_out(weight.unpacked_zero_points, storage, blocks),
+    )

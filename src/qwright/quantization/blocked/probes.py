@@ -1,0 +1,100 @@
+"""Measure what rounding each weight alone does to the model's outputs, a part at a time."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qwright.graph.operators import attribute, required
+from qwright.graph.randomness import random_values
+from qwright.kernels.formats import FLOAT32, Array
+from qwright.quantization.blocked.weights import BlockedWeight, nearest_values
+from qwright.quantization.plan import Choice
+from qwright.report import progress
+from qwright.runtime.decoder import Decoder
+from qwright.runtime.parts import Part, Taken, needed_after
+from qwright.runtime.session import Feed
+from qwright.verification.language import kl_divergence
+from qwright.verification.measures import Meter
+
+
+def judged_outputs(model: ir.Model) -> list[str]:
+    if decoder := Decoder.of(model):
+        return [decoder.logits]
+    chance = random_values(model)
+    floats = (v for v in model.graph.outputs if isinstance(v.type, ir.TensorType))
+    return [str(value.name) for value in floats if value not in chance]
+
+
+def source_of(choice: Choice) -> str:
+    """The tensor from which a layer's error is computed: its input, or the rows looked up."""
+    node = choice.layer.node
+    return str((node.outputs[0] if node.op_type == "Gather" else required(node)).name)
+
+
+class Probes:
+    """One sample goes through the parts as it is, and once more for each layer that it has passed,
+    with that layer's rounding error added. So each part is loaded once for them all.
+    """
+
+    def __init__(
+        self, model: ir.Model, parts: Sequence[Part], choices: Sequence[Choice], feed: Feed
+    ) -> None:
+        outputs, self._is_language = judged_outputs(model), Decoder.of(model) is not None
+        self._choices = {p: [c for c in choices if c.layer.output in p.nudged] for p in parts}
+        self._outputs = {part: [n for n in outputs if n in part.defines] for part in parts}
+        self._taps = {p: [*map(source_of, self._choices[p]), *self._outputs[p]] for p in parts}
+        self._later = needed_after(parts, self._taps)
+        self._plain, self._nudged = feed, dict[Choice, Feed]()
+        self.harm: dict[Hashable, float] = defaultdict(float)
+
+    def pass_through(self, part: Part, rounded: Mapping[Hashable, BlockedWeight]) -> None:
+        start, later, outputs = self._plain, self._later[part], self._outputs[part]
+        self._plain, expected = part.run(start, later, self._taps[part])
+        arriving = dict.fromkeys(self._choices[part], start)
+        for index, (choice, state) in enumerate((self._nudged | arriving).items()):
+            progress(f"Measuring the sensitivity of layer {index + 1:,}")
+            nudges = {}
+            if choice in arriving:
+                error = _error(choice, expected[source_of(choice)], rounded)
+                if error is None:
+                    continue
+                nudges[choice.layer.output] = error
+            state, found = part.run(state, later, outputs, nudges)
+            self._nudged[choice] = {n: _shared(v, self._plain.get(n)) for n, v in state.items()}
+            self.harm[choice.layer.weight_key] += self._distance(expected, found)
+
+    def _distance(self, expected: Taken, found: Taken) -> float:
+        total = 0.0
+        for name, arrays in found.items():
+            for wanted, given in zip(expected[name], arrays, strict=False):
+                if self._is_language:
+                    total += float(np.nan_to_num(kl_divergence(wanted, given).mean(), nan=1))
+                else:
+                    meter = Meter(name)
+                    meter.add(wanted, given)
+                    total += meter.noise_share()
+        return total
+
+
+def _error(
+    choice: Choice, sources: list[Array], rounded: Mapping[Hashable, BlockedWeight]
+) -> Array | None:
+    layer = choice.layer
+    if not sources or choice.blocks is None:
+        return None
+    source = sources[0].astype(FLOAT32)
+    if layer.node.op_type == "Gather":
+        rows = source.reshape(-1, layer.inner_size)
+        return np.reshape(nearest_values(rows.T, choice.blocks).T - rows, source.shape)
+    if (weight := rounded.get(layer.weight_key)) is None:
+        return None
+    error: Array = weight.error_in(layer, source) * attribute(layer.node, "alpha", 1.0)
+    return error
+
+
+def _shared(value: object, plain: object) -> object:
+    """Masks and positions are the same for every layer's copy, and need be kept only once."""
+    is_same = isinstance(value, np.ndarray) and np.array_equal(value, np.asarray(plain))
+    return plain if is_same else value
