@@ -47,7 +47,7 @@ CASES = {
     "distilbert": (texts(models.DISTILBERT, 256), TRANSFORMER, agreement),
     "resnet50": (photos(64), CONVOLUTIONAL, agreement),
     "dinov2": (photos(32), TRANSFORMER, cosine),
-    "distilgpt2": (texts(models.GPT2, 32), TRANSFORMER, agreement),
+    "distilgpt2": (texts(models.DISTILGPT2, 32), TRANSFORMER, agreement),
     "fashion_cnn": (garments, CONVOLUTIONAL, accuracy),
 }
 

@@ -59,14 +59,18 @@ class Cost(NamedTuple):
 # A child's peak starts at its parent's size, so a small process stands between them.
 _MEASURE = """import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, capture_output=True)
+if subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode:
+    sys.exit(1)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)"""
 
 
 def run_command(command):
-    """None if it fails."""
+    """None if it fails, and then the end of its errors goes to stderr."""
     done = subprocess.run([sys.executable, "-c", _MEASURE, *command], capture_output=True)
-    return None if done.returncode else Cost(*map(float, done.stdout.split()))
+    if done.returncode:
+        print(*done.stderr.decode(errors="replace").splitlines()[-6:], sep="\n", file=sys.stderr)
+        return None
+    return Cost(*map(float, done.stdout.split()))
 
 
 def megabytes(model):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks import samples
+from benchmarks import decoders, samples
 
 FOLDER = Path(__file__).parent.parent / "build" / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -17,7 +17,8 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DINOV2 = "facebook/dinov2-small"
-GPT2 = "distilbert/distilgpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+GPT2 = "openai-community/gpt2"
 
 ALL = {}
 
@@ -151,6 +152,10 @@ def smollm2_fp16(path):
     build_with_genai("fp16", "webgpu", path)
 
 
+# The models on which the optimizer and shape inference are measured.
+REAL = list(ALL)
+
+
 @built_once
 def dinov2(path):
     import torch
@@ -164,7 +169,7 @@ def dinov2(path):
 def distilgpt2(path):
     from transformers import AutoModelForCausalLM
 
-    export_text_model(AutoModelForCausalLM.from_pretrained(GPT2), path, use_cache=False)
+    export_text_model(AutoModelForCausalLM.from_pretrained(DISTILGPT2), path, use_cache=False)
 
 
 @built_once
@@ -201,8 +206,24 @@ def fashion_cnn(path):
     torch.onnx.export(network.eval(), (images[:2],), path, dynamic_shapes=({0: "batch"},), **names)
 
 
-# The models on which the optimizer and shape inference are measured.
-REAL = [name for name in ALL if name not in ("dinov2", "distilgpt2", "fashion_cnn")]
+@built_once
+def smollm2_genai(path):
+    build_with_genai("fp32", "cpu", path)
+
+
+@built_once
+def smollm2_cached(path):
+    decoders.export_with_cache(SMOLLM2, path)
+
+
+@built_once
+def smollm2_merged(path):
+    onnx.save(decoders.merged(onnx.load(smollm2_cached())), path)
+
+
+@built_once
+def gpt2(path):
+    decoders.export_with_cache(GPT2, path)
 
 
 def chain(nodes):

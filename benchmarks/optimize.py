@@ -77,8 +77,8 @@ def scaling():
     harness.print_table(["nodes", "after", "seconds"], rows)
 
 
-def write_big_model(path, layers=38, width=4096):
-    """2.5 GB of weights, each behind a Transpose that the optimizer folds."""
+def write_big_model(path, layers=38, width=4096, transposed=True):
+    """2.5 GB of weights, by default each behind a Transpose that the optimizer folds."""
     weights, nodes, rng = [], [], np.random.default_rng(0)
     with path.with_name(f"{path.name}.data").open("wb") as sidecar:
         for i in range(layers):
@@ -86,13 +86,15 @@ def write_big_model(path, layers=38, width=4096):
                 name=f"w{i}", data_type=1, dims=[width, width], data_location=1
             )
             place = {"location": Path(sidecar.name).name, "offset": sidecar.tell()}
+            place["length"] = 4 * width * width
             for key, value in place.items():
                 weight.external_data.add(key=key, value=str(value))
             sidecar.write((rng.random((width, width), np.float32) - 0.5).data)
             weights.append(weight)
-            nodes.append(
-                f"t{i} = Transpose(w{i})  m{i} = MatMul(x{i}, t{i})  x{i + 1} = Tanh(m{i})"
-            )
+            if transposed:
+                nodes.append(f"t{i} = Transpose(w{i})")
+            operand = f"t{i}" if transposed else f"w{i}"
+            nodes.append(f"m{i} = MatMul(x{i}, {operand})  x{i + 1} = Tanh(m{i})")
     ends = [f"(float[batch,{width}] x{index})" for index in (0, layers)]
     header = '<ir_version: 10, opset_import: ["" : 21]>'
     model = onnx.parser.parse_model(f"{header} big {ends[0]} => {ends[1]} {{ {' '.join(nodes)} }}")

@@ -8,6 +8,7 @@ import numpy as np
 
 TEXT_INPUTS = ("input_ids", "attention_mask")
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry")
+FORTUNES = ("literature", "people", "science", "wisdom", "work")
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -27,6 +28,31 @@ def texts(tokenizer_name, input_names, count, seed, tokens=64):
             known = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
             batches.append({name: known.get(name, np.zeros_like(ids)) for name in input_names})
     return batches
+
+
+def manual():
+    """The words of Python's manual. Its topics overlap, so each paragraph is taken once."""
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    return " ".join(dict.fromkeys(paragraphs)).split()
+
+
+def fortunes():
+    """The words of sayings and quotations, from Debian's `fortunes`."""
+    files = [Path("/usr/share/games/fortunes", name) for name in FORTUNES]
+    return [word for file in files for word in file.read_text("utf-8").split() if word != "%"]
+
+
+def passages(words, tokenizer, count, tokens):
+    """Disjoint lines of text, each of which a `tokenizers.Tokenizer` turns into `tokens` ids."""
+    found = []
+    for start in np.random.default_rng(0).permutation(len(words) // tokens) * tokens:
+        ids = tokenizer.encode(" ".join(words[start : start + tokens])).ids[:tokens]
+        line = tokenizer.decode(ids).strip()
+        if tokenizer.encode(line).ids == ids:
+            found.append(line)
+        if len(found) == count:
+            return found
+    raise ValueError(f"The text has only {len(found)} passages of {tokens} tokens.")
 
 
 def photos(count, seed):
