@@ -65,10 +65,10 @@ def memory_order(x: Array) -> tuple[int, ...]:
 def thread_count(threads: int | None, size: int) -> int:
     if threads is not None and threads < 1:
         raise ValueError(f"threads is {threads}; it must be 1 or more")
-    return max(1, min(threads or _usable_cores(), size // THREAD_SHARE))
+    return max(1, min(threads or usable_cores(), size // THREAD_SHARE))
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -17,6 +17,7 @@ from qwright.quantization.layers import Layer
 from qwright.quantization.samples import Samples
 from qwright.quantization.sites import Site
 from qwright.quantization.statistics import Moments
+from qwright.quantization.workers import spread
 from qwright.report import progress
 from qwright.runtime.parts import Part, Taken, needed_after
 from qwright.runtime.readers.spool import Spool
@@ -120,6 +121,9 @@ class Observer:
                         (site.fitted if is_fitted else site.unseen).add(rows)
                 for layer, sums in shared.values() if is_fitted else ():
                     self._add(sums, layer, tensors, masks)
+                is_last = index + 1 == len(self._states)
+                if is_last or any(sums.is_due for sums in moments.values()):
+                    spread(Moments.flush, [sums for _, sums in shared.values()])
                 yield state
 
         self._states = Spool(advance())

@@ -10,7 +10,7 @@ from qwright.kernels.formats import FLOAT32, FLOAT64, Array
 _SHIFT = 20  # a float32's exponent and three bits more: eight bins to an octave
 _BINS = 8 * 20  # for each sign, down from the largest value so far. The first counts as 0.
 _SAMPLES_WITH_EXTREMES = 64
-_WAITING_ELEMENTS = 1 << 19
+_WAITING_ELEMENTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,17 @@ class Moments:
     def add(self, rows: Array) -> None:
         self._waiting.append(np.array(rows, order="C"))
         self.rows += len(rows)
-        # One tall product is far faster than many short ones.
-        if sum(map(len, self._waiting)) >= max(
-            _WAITING_ELEMENTS // rows.shape[1], rows.shape[1] // 4
-        ):
-            self._flush()
+
+    @property
+    def is_due(self) -> bool:
+        """One tall product is far faster than many short ones, so rows wait for `flush`."""
+        return sum(rows.size for rows in self._waiting) >= _WAITING_ELEMENTS
 
     def sums(self) -> tuple[Array, Array]:
-        self._flush()
+        self.flush()
         return np.asarray(self._first), np.asarray(self._second)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._waiting:
             rows, self._waiting = np.concatenate(self._waiting), []
             with np.errstate(over="ignore", invalid="ignore"):

@@ -1,7 +1,7 @@
 """Observe a part of the model, round its weights, forget its moments, and go on to the next."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,14 +20,15 @@ from qwright.quantization.rounding import Feedback
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
 from qwright.quantization.statistics import Moments
+from qwright.quantization.workers import spread
 from qwright.report import progress
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.session import Feed
 
-_DAMPING = 0.05
+_DAMPING = 0.2
 # By effort: the tokens on which each layer of a language model is probed.
 _PROBED_TOKENS = {"low": 0, "normal": 32, "high": 128}
-_ROWS_PER_PROBED_TOKEN = 1000  # over all layers, for a model whose samples cannot be cut short
+_ROWS_PER_PROBED_TOKEN = 2000  # over all layers. Not every model's samples can be cut short.
 
 
 def calibrate_blocks(
@@ -52,13 +53,11 @@ def calibrate_blocks(
         nudged=[choice.layer for choice in probed],
     )
     observer = Observer(model, parts, [], products, samples, levels_rows=True)
-    probes = None if feed is None else Probes(model, parts, probed, feed)
+    most_rows = _ROWS_PER_PROBED_TOKEN * _PROBED_TOKENS[settings.effort]
+    probes = None if feed is None else Probes(model, parts, probed, feed, most_rows)
     rounded: dict[Hashable, BlockedWeight] = {}
     for part in parts:
-        moments = observer.pass_through(part)
-        if probes and not _is_affordable(moments, choices, settings, samples, model):
-            probes = None
-        _round_observed(moments, choices, rounded, store)
+        _round_observed(observer.pass_through(part), choices, rounded, store)
         if probes:
             probes.pass_through(part, rounded)
         part.release()
@@ -66,23 +65,12 @@ def calibrate_blocks(
 
 
 def _probe_sample(model: ir.Model, settings: Settings, samples: Samples) -> Feed | None:
+    """None where there is nothing to gain."""
     tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
     if not tokens or form is None or form.bits == 8 or not judged_outputs(model):
         return None
     feed = max(samples.judges(), key=lambda feed: sum(map(np.size, feed.values())))
     return decoder.shortened(feed, tokens) if (decoder := Decoder.of(model)) else feed
-
-
-def _is_affordable(
-    moments: Mapping[Layer, Moments],
-    choices: Mapping[Layer, Choice],
-    settings: Settings,
-    samples: Samples,
-    model: ir.Model,
-) -> bool:
-    rows = max((sums.rows for sums in moments.values()), default=0) / len(samples.everything)
-    most = _ROWS_PER_PROBED_TOKEN * _PROBED_TOKENS[settings.effort]
-    return rows * len(choices) <= most or Decoder.of(model) is not None
 
 
 def _round_observed(
@@ -92,19 +80,21 @@ def _round_observed(
     store: WeightStore,
 ) -> None:
     """A weight that several parts read is rounded for the first in which a sample reaches it."""
-    sharing: dict[Hashable, list[Layer]] = defaultdict(list)
+    readers: dict[Hashable, list[Layer]] = defaultdict(list)
     for layer in moments:
         if layer.weight_key not in rounded:
-            sharing[layer.weight_key].append(layer)
-    seen: Sequence[Moments] = ()
-    feedback = None
-    for key, layers in sharing.items():
-        progress(f"Rounding {layers[0].stored.name}")
-        form = choices[layers[0]].blocks
+            readers[layer.weight_key].append(layer)
+    by_inputs: dict[tuple[Moments, ...], list[Choice]] = defaultdict(list)  # as query, key, value
+    for layers in readers.values():
+        by_inputs[tuple(dict.fromkeys(map(moments.pop, layers)))].append(choices[layers[0]])
+
+    def round_alike(inputs: tuple[Moments, ...]) -> None:
+        form = by_inputs[inputs][0].blocks
         assert form is not None
-        inputs = list(dict.fromkeys(moments[layer] for layer in layers))
-        if inputs != seen:  # query, key and value share theirs
-            second = sum((sums.sums()[1] for sums in inputs[1:]), inputs[0].sums()[1])
-            seen, feedback = inputs, Feedback.of(second, form.size, _DAMPING)
-        rounded[key] = round_blocks(layers[0], form, store, feedback)
-    moments.clear()
+        second = sum((sums.sums()[1] for sums in inputs[1:]), inputs[0].sums()[1])
+        feedback = Feedback.of(second, form.size, _DAMPING)
+        for choice in by_inputs[inputs]:
+            progress(f"Rounding {choice.layer.stored.name}")
+            rounded[choice.layer.weight_key] = round_blocks(choice.layer, form, store, feedback)
+
+    spread(round_alike, sorted(by_inputs, key=lambda inputs: -by_inputs[inputs][0].layer.size))

@@ -1,6 +1,5 @@
 """Measure what rounding each weight alone does to the model's outputs, a part at a time."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -8,10 +7,12 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, required
 from qwright.graph.randomness import random_values
+from qwright.graph.store import WeightStore
 from qwright.kernels.formats import FLOAT32, Array
-from qwright.quantization.blocked.weights import BlockedWeight, nearest_values
+from qwright.quantization.blocked.weights import BlockedWeight, nearest_values, round_blocks
 from qwright.quantization.plan import Choice
-from qwright.report import progress
+from qwright.quantization.workers import spread
+from qwright.report import counted, progress
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.parts import Part, Taken, needed_after
 from qwright.runtime.session import Feed
@@ -36,34 +37,51 @@ def source_of(choice: Choice) -> str:
 class Probes:
     """One sample goes through the parts as it is, and once more for each layer that it has passed,
     with that layer's rounding error added. So each part is loaded once for them all.
+
+    If the layers' inputs have more than `most_rows` rows in all, nothing is measured.
     """
 
     def __init__(
-        self, model: ir.Model, parts: Sequence[Part], choices: Sequence[Choice], feed: Feed
+        self,
+        model: ir.Model,
+        parts: Sequence[Part],
+        choices: Sequence[Choice],
+        feed: Feed,
+        most_rows: int,
     ) -> None:
         outputs, self._is_language = judged_outputs(model), Decoder.of(model) is not None
-        self._choices = {p: [c for c in choices if c.layer.output in p.nudged] for p in parts}
+        self._choices: dict[Part, Sequence[Choice]] = {
+            p: [c for c in choices if c.layer.output in p.nudged] for p in parts
+        }
         self._outputs = {part: [n for n in outputs if n in part.defines] for part in parts}
         self._taps = {p: [*map(source_of, self._choices[p]), *self._outputs[p]] for p in parts}
         self._later = needed_after(parts, self._taps)
         self._plain, self._nudged = feed, dict[Choice, Feed]()
-        self.harm: dict[Hashable, float] = defaultdict(float)
+        self.harm: dict[Hashable, float] = {}
+        self._most_rows = most_rows / max(1, len(choices))
 
     def pass_through(self, part: Part, rounded: Mapping[Hashable, BlockedWeight]) -> None:
         start, later, outputs = self._plain, self._later[part], self._outputs[part]
         self._plain, expected = part.run(start, later, self._taps[part])
-        arriving = dict.fromkeys(self._choices[part], start)
-        for index, (choice, state) in enumerate((self._nudged | arriving).items()):
-            progress(f"Measuring the sensitivity of layer {index + 1:,}")
+        sources = {c: found[0] for c in self._choices[part] if (found := expected[source_of(c)])}
+        rows = max((s.size // c.layer.inner_size for c, s in sources.items()), default=0)
+        if rows > self._most_rows:
+            self._choices = dict.fromkeys(self._choices, ())
+            self._nudged, self.harm, sources = {}, {}, {}
+
+        def advance(choice: Choice) -> tuple[Feed, float]:
             nudges = {}
-            if choice in arriving:
-                error = _error(choice, expected[source_of(choice)], rounded)
-                if error is None:
-                    continue
-                nudges[choice.layer.output] = error
-            state, found = part.run(state, later, outputs, nudges)
-            self._nudged[choice] = {n: _shared(v, self._plain.get(n)) for n, v in state.items()}
-            self.harm[choice.layer.weight_key] += self._distance(expected, found)
+            if choice in sources:
+                nudges[choice.layer.output] = _error(choice, sources[choice], rounded)
+            state, found = part.run(self._nudged.get(choice, start), later, outputs, nudges)
+            state = {name: _shared(value, self._plain.get(name)) for name, value in state.items()}
+            return state, self._distance(expected, found)
+
+        progress(f"Measuring the sensitivity of {counted(len(self._nudged), 'layer')}")
+        probed = [*self._nudged, *sources]
+        for choice, (state, harm) in zip(probed, spread(advance, probed), strict=True):
+            key, self._nudged[choice] = choice.layer.weight_key, state
+            self.harm[key] = self.harm.get(key, 0) + harm
 
     def _distance(self, expected: Taken, found: Taken) -> float:
         total = 0.0
@@ -78,18 +96,13 @@ class Probes:
         return total
 
 
-def _error(
-    choice: Choice, sources: list[Array], rounded: Mapping[Hashable, BlockedWeight]
-) -> Array | None:
-    layer = choice.layer
-    if not sources or choice.blocks is None:
-        return None
-    source = sources[0].astype(FLOAT32)
+def _error(choice: Choice, source: Array, rounded: Mapping[Hashable, BlockedWeight]) -> Array:
+    layer, source = choice.layer, source.astype(FLOAT32)
+    assert choice.blocks is not None
     if layer.node.op_type == "Gather":
         rows = source.reshape(-1, layer.inner_size)
         return np.reshape(nearest_values(rows.T, choice.blocks).T - rows, source.shape)
-    if (weight := rounded.get(layer.weight_key)) is None:
-        return None
+    weight = rounded.get(layer.weight_key) or round_blocks(layer, choice.blocks, WeightStore(None))
     error: Array = weight.error_in(layer, source) * attribute(layer.node, "alpha", 1.0)
     return error
 

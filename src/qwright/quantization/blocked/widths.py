@@ -7,8 +7,10 @@ from dataclasses import replace
 from qwright.kernels.blocks import BlockFormat
 from qwright.quantization.plan import Choice, Plan
 
-GROWTH = 0.05  # of the quantized weights' bytes: what wider layers may add, tables aside
-_WORTHWHILE = 1.5  # its share of the error, over the share of the bytes that it would add
+GROWTH = 0.12  # of the quantized weights' bytes: what wider layers may add, tables aside
+# A weight's share of the error, over the share of the bytes that widening it would add. A table
+# may hold half of a model, so it has to make a stronger case.
+_WORTHWHILE, _WORTHWHILE_TABLE = 1.5, 2.0
 _SMALL_TABLE = 0.02  # of those bytes. Tables of positions and token types are small, and sensitive.
 
 
@@ -29,11 +31,12 @@ def choose_widths(plan: Plan, harm: Mapping[Hashable, float] | None = None) -> P
             is_tied = is_table and _has(readers[key], lookup=False)
             if is_tied or (is_table and cost(key) < _SMALL_TABLE):
                 widened.add(key)
-        elif harm[key] > _WORTHWHILE * cost(key) * all_harm and (
-            is_table or spent + cost(key) <= GROWTH
-        ):
+        elif is_table:
+            if harm[key] > _WORTHWHILE_TABLE * cost(key) * all_harm:
+                widened.add(key)
+        elif harm[key] > _WORTHWHILE * cost(key) * all_harm and spent + cost(key) <= GROWTH:
             widened.add(key)
-            spent += 0 if is_table else cost(key)
+            spent += cost(key)
     choices = [
         _widened(c) if c.refusal is None and c.layer.weight_key in widened else c
         for c in plan.choices
