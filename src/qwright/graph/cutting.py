@@ -110,7 +110,7 @@ class Cut:
             kind = "" if node.domain else node.op_type
             if kind in _REPEATABLE and all(map(self._is_constant, _reads(node))):
                 self._stored[node.output[0]] = node
-            elif kind == "If" and self._opens_ifs and not self._is_constant(node.input[0]):
+            elif kind == "If" and self._opens_ifs and node.input[0] not in self._stored:
                 for branch in node.attribute:
                     inner = (*guards, (node.input[0], branch.name == "then_branch"))
                     yield from self._flatten(branch.g, inner)

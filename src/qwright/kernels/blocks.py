@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 
 from qwright.kernels.formats import FLOAT32, Array
 
@@ -29,7 +28,7 @@ class BlockFormat:
         return int(columns * -(-rows // self.size) * (codes + scale_bytes))
 
     def search(
-        self, matrix: Array, importance: Array | None, dtype: npt.DTypeLike
+        self, matrix: Array, importance: Array | None, dtype: np.dtype
     ) -> tuple[Array, Array]:
         """The scales and zero points with the least squared error, each row's weighed.
 
@@ -43,6 +42,16 @@ class BlockFormat:
         found = np.empty((2, -(-len(matrix) // self.size), matrix.shape[1]), FLOAT32)
         given = np.ascontiguousarray(matrix, FLOAT32), weights.astype(FLOAT32), trials
         search(*given, self.size, self.highest, self.symmetric, found)
-        scale = found[0].astype(dtype).astype(FLOAT32)
+        return self._storable(found[0], found[1], dtype), found[1]
+
+    def _storable(self, scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
+        """Scales of that type, with which no code overflows and no small block is lost."""
+        limits, steps = np.finfo(dtype), np.maximum(zero_point, self.highest - zero_point)
+        size = np.minimum(np.abs(scale), limits.max * (1 - limits.eps) / steps)
+        stored = size.astype(dtype)
+        # Subnormal scales lie far apart, and the one below would clip the block.
+        np.nextafter(stored, 1, out=stored, where=(stored < size) & (size < limits.tiny))
         # Any scale suits a block of zeros, but a tiny one makes subnormal products, which are slow.
-        return np.where(np.abs(scale) >= np.finfo(FLOAT32).tiny, scale, FLOAT32.type(1)), found[1]
+        is_usable = stored.astype(FLOAT32) >= np.finfo(FLOAT32).tiny
+        usable: Array = np.where(is_usable, np.copysign(stored, scale), FLOAT32.type(1))
+        return usable

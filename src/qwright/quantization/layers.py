@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,30 +11,43 @@ from qwright.graph.constants import constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.units import weight_channel_axis
 from qwright.graph.walk import all_nodes
-from qwright.graph.weights import read_rows
+from qwright.graph.weights import deferred, read_rows
 from qwright.kernels.formats import FLOAT32, Array
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+SEEN_THROUGH = ("Identity", "Transpose", "Cast")  # between a stored weight and its layer
 _WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
 _WEIGHT_INPUT |= dict.fromkeys(("LSTM", "GRU", "RNN"), 1)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`stored` is the weight as the file holds it, behind any Identity and Transpose."""
+    """`stored` is the weight as the file holds it, behind any Identity, Transpose and Cast."""
 
     node: ir.Node
     stored: ir.Value
     transposed: bool  # the node reads a matrix with its two axes swapped
+    cast_to: ir.DataType | None = None  # where the node reads the other of the `FLOAT_TYPES`
 
     @property
     def weight(self) -> ir.TensorProtocol | None:
-        return constant_tensor(self.stored)
+        """In the type that the node reads."""
+        tensor, dtype = constant_tensor(self.stored), self.cast_to
+        if tensor is None or dtype is None:
+            return tensor
+        return deferred(lambda: tensor.numpy().astype(dtype.numpy()), dtype, self._shape)
+
+    @property
+    def _tensor(self) -> ir.TensorProtocol:
+        tensor = constant_tensor(self.stored)
+        assert tensor is not None
+        return tensor
 
     @property
     def weight_key(self) -> Hashable:
         """Layers with equal keys can read the same codes."""
-        return self.stored, self.channel_axis
+        return self.stored, self.channel_axis, self.cast_to
 
     @property
     def output(self) -> str:
@@ -50,8 +63,7 @@ class Layer:
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        assert self.weight is not None
-        return tuple(self.weight.shape.numpy())
+        return tuple(self._tensor.shape.numpy())
 
     @property
     def size(self) -> int:
@@ -79,8 +91,7 @@ class Layer:
 
         A convolution's rows are in the order of its integer kernel, with input channels innermost.
         """
-        assert self.weight is not None
-        weight = self.weight.numpy().astype(FLOAT32, copy=False)
+        weight = self._tensor.numpy().astype(FLOAT32, copy=False)
         if not self.kernel:
             return weight if self.channel_axis == 1 else weight.T
         return np.moveaxis(weight, (1 - self.channel_axis, self.channel_axis), (-2, -1)).reshape(
@@ -89,8 +100,7 @@ class Layer:
 
     def slab(self, start: int, stop: int) -> Array:
         """The part of `matrix` that these rows of a stored matrix hold. No more is read."""
-        assert self.weight is not None
-        rows = read_rows(self.weight, start, stop).astype(FLOAT32, copy=False)
+        rows = read_rows(self._tensor, start, stop).astype(FLOAT32, copy=False)
         return rows if self.channel_axis == 1 else rows.T
 
     def stored_form(self, matrix: Array) -> Array:
@@ -132,7 +142,18 @@ def is_on_the_left(layer: Layer) -> bool:
 
 
 def _layer(node: ir.Node, index: int) -> Layer:
-    value, transposed = required(node, index), bool(index == 1 and attribute(node, "transB", 0))
+    transposed = bool(index == 1 and attribute(node, "transB", 0))
+    layer = _traced(node, required(node, index), transposed)
+    cast = producer(layer.stored, "Cast")
+    if cast is None or (to := attribute(cast, "to")) not in FLOAT_TYPES:
+        return layer
+    behind = _traced(node, required(cast), layer.transposed)
+    if behind.weight is None or behind.weight.dtype not in FLOAT_TYPES:
+        return layer
+    return behind if behind.weight.dtype == to else replace(behind, cast_to=ir.DataType(to))
+
+
+def _traced(node: ir.Node, value: ir.Value, transposed: bool) -> Layer:
     while (step := producer(value, "Identity", "Transpose")) is not None:
         if step.op_type == "Transpose":
             order = list(attribute(step, "perm", (1, 0)))

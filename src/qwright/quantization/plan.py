@@ -16,7 +16,14 @@ from qwright.kernels.blocks import BlockFormat
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.blocked.weights import BlockedWeight
-from qwright.quantization.layers import CONVOLUTIONS, Layer, find_layers, is_on_the_left
+from qwright.quantization.layers import (
+    CONVOLUTIONS,
+    FLOAT_TYPES,
+    SEEN_THROUGH,
+    Layer,
+    find_layers,
+    is_on_the_left,
+)
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import observable_nodes
 from qwright.quantization.smoothing import smoothing_factors
@@ -148,7 +155,7 @@ def _scheme(layer: Layer, is_observed: bool, settings: Settings) -> tuple[Scheme
 def _is_read_in_float(weight: ir.Value, converted: set[ir.Node]) -> bool:
     return weight.is_graph_output() or any(
         _is_read_in_float(node.outputs[0], converted)
-        if operator(node) in ("Identity", "Transpose")
+        if operator(node) in SEEN_THROUGH
         else node not in converted
         for node in weight.consumers()
     )
@@ -190,7 +197,7 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
         return "a convolution is slower with dynamic ranges than in float"
     if not target.runs_faster(name, scheme):
         return f"the {target.name} target has no faster int8 form of {name}"
-    if weight.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+    if weight.dtype not in FLOAT_TYPES:
         return f"its weight is {weight.dtype.numpy().name}"
     if (len(weight.shape) > 2) != (name in CONVOLUTIONS) or weight.size == 0:
         return "its weight is not one matrix"
@@ -211,5 +218,5 @@ def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:
 
 
 def _bytes(layers: Sequence[Layer]) -> int:
-    weights = {layer.stored: layer.weight for layer in layers}
-    return sum(weight.nbytes for weight in weights.values() if weight is not None)
+    weights = map(constant_tensor, {layer.stored for layer in layers})
+    return sum(weight.nbytes for weight in weights if weight is not None)

@@ -30,17 +30,17 @@ def _search(matrix, importance, trials, block, highest, symmetric, found):  # ty
                     tile[k, n] = row[n]
                     low[n], high[n] = min(low[n], row[n]), max(high[n], row[n])
             for n in range(lanes):
-                span[n] = max(high[n] - low[n], np.float32(1e-30))
+                span[n] = max(high[n], -low[n], np.float32(1e-37))
                 low[n], high[n] = low[n] / span[n], high[n] / span[n]
                 scales[n], zeros[n] = 0, middle
-            for k in range(rows):  # in units of the span, no square overflows
+            for k in range(rows):  # in units of the largest magnitude, no square overflows
                 for n in range(lanes):
                     tile[k, n] /= span[n]
             for trial in range(len(trials)):
                 stretch, side = trials[trial, 0], trials[trial, 1]
                 for n in range(lanes):
                     if not symmetric:
-                        inverse[n] = highest * stretch
+                        inverse[n] = highest * stretch / max(high[n] - low[n], np.float32(1e-6))
                         centred = half * (highest - (low[n] + high[n]) * inverse[n])
                         offset[n] = min(max(np.floor(centred) + side, zero), highest)
                     else:  # there is one more code below zero, which a negative scale puts above

@@ -11,6 +11,7 @@ from qwright.graph.weights import deferred
 from qwright.kernels.formats import Array
 from qwright.quantization.blocked.weights import BlockedWeight, round_blocks
 from qwright.quantization.gemm import finish_product, left_operand
+from qwright.quantization.layers import SEEN_THROUGH
 from qwright.quantization.plan import Choice
 from qwright.quantization.settings import Settings
 from qwright.rewrite.editor import Editor
@@ -75,23 +76,41 @@ class BlockEmitter:
 
     def _packed(self, choice: Choice, weight: BlockedWeight) -> list[ir.Value]:
         tensors = weight.codes, weight.scales, weight.zero_points
-        return self._constants(choice, weight, 0, lambda: tensors)
+        return self._constants(choice, weight, 0, lambda: tensors)[0]
 
     def _standard_product(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
         edit, node = self._edit, choice.layer.node
-        inputs = self._constants(choice, weight, 1, lambda: _standard_tensors(weight, 1))
+        inputs = self._standard_inputs(choice, weight, channel_axis=1)
         matrix = edit.op(node, DQ, *inputs, axis=0, block_size=weight.format.size)
         return edit.op(node, "MatMul", left_operand(node, edit), matrix)
 
     def _standard_lookup(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
-        """Gather takes nothing narrower than a byte. Runtimes fold the Cast as they load."""
-        edit, node, rows = self._edit, choice.layer.node, list[ir.Value]()
-        for table in self._constants(choice, weight, 0, lambda: _standard_tensors(weight, 0)):
-            if weight.format.bits < 8 and len(rows) != 1:
-                byte = ir.DataType.INT8 if weight.format.symmetric else ir.DataType.UINT8
-                table = edit.op(node, "Cast", table, to=byte)
-            rows.append(edit.op(node, "Gather", table, required(node, 1)))
+        edit, node = self._edit, choice.layer.node
+        tables = self._standard_inputs(choice, weight, channel_axis=0)
+        rows = [edit.op(node, "Gather", table, required(node, 1)) for table in tables]
         return edit.op(node, DQ, *rows, axis=-1, block_size=weight.format.size)
+
+    def _standard_inputs(
+        self, choice: Choice, weight: BlockedWeight, channel_axis: int
+    ) -> list[ir.Value]:
+        """Runtimes fold each Cast and Transpose as they load."""
+        edit, node, form = self._edit, choice.layer.node, weight.format
+        # ONNX Runtime fails to load a body whose DQ and MatMul read codes from outside it.
+        # Folding a Transpose gives the body its own.
+        axis = 0 if _is_read_in_a_body(choice.layer.stored) else channel_axis
+        values, axis = self._constants(
+            choice, weight, axis, lambda: _standard_tensors(weight, axis)
+        )
+        # It cannot fold a Transpose of 2-bit codes, and fuses them wrongly if a row ends mid-byte.
+        is_misread = form.bits == 2 and (axis == 0 or weight.codes.shape.numpy()[0] % 4 != 0)
+        if is_misread or (node.op_type == "Gather" and form.bits < 8):  # Gather takes whole bytes
+            byte = ir.DataType.INT8 if form.symmetric else ir.DataType.UINT8
+            codes, scales, *zero_points = values
+            codes, *zero_points = (edit.op(node, "Cast", v, to=byte) for v in (codes, *zero_points))
+            values = [codes, scales, *zero_points]
+        if axis == channel_axis:
+            return values
+        return [edit.op(node, "Transpose", value, perm=[1, 0]) for value in values]
 
     def _constants(
         self,
@@ -99,8 +118,8 @@ class BlockEmitter:
         weight: BlockedWeight,
         channel_axis: int,
         tensors: Callable[[], tuple[ir.TensorProtocol, ...]],
-    ) -> list[ir.Value]:
-        """Codes, scales and, unless they are implied, zero points."""
+    ) -> tuple[list[ir.Value], int]:
+        """Codes, scales and any zero points, and the channel axis that they are stored with."""
         edit, layer, form = self._edit, choice.layer, weight.format
         if layer.weight_key not in self._stored:
             home = layer.stored.graph
@@ -111,13 +130,18 @@ class BlockEmitter:
                 for tensor, end in zip(tensors(), ends, strict=False)
             ]
             self._stored[layer.weight_key] = values, channel_axis
-        values, stored_axis = self._stored[layer.weight_key]
-        if stored_axis == channel_axis:
-            return values
-        return [edit.op(layer.node, "Transpose", value, perm=[1, 0]) for value in values]
+        return self._stored[layer.weight_key]
 
     def _integers(self, node: ir.Node, *values: int) -> ir.Value:
         return self._edit.constant(node, np.array(values, np.int64), "bounds")
+
+
+def _is_read_in_a_body(weight: ir.Value) -> bool:
+    return any(
+        node.graph is not weight.graph
+        or (node.op_type in SEEN_THROUGH and _is_read_in_a_body(node.outputs[0]))
+        for node in weight.consumers()
+    )
 
 
 def _standard_tensors(weight: BlockedWeight, channel_axis: int) -> tuple[ir.TensorProtocol, ...]:
