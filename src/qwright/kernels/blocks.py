@@ -1,6 +1,6 @@
 """Choose a scale and a zero point for each block of a matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,12 @@ class BlockFormat:
     @property
     def highest(self) -> int:
         return (1 << self.bits) - 1
+
+    def wider(self) -> "BlockFormat":
+        """At 8 bits a zero point gains next to nothing."""
+        if self.bits == 8:
+            return self
+        return replace(self, bits=2 * self.bits, symmetric=self.symmetric or self.bits == 4)
 
     def nbytes(self, rows: int, columns: int, scale_bytes: int) -> int:
         codes = (self.size + (not self.symmetric)) * self.bits / 8

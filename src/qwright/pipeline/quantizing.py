@@ -98,7 +98,8 @@ def quantize(
         samples = _hold_back(job)
         plan, notes = _first_plan(job, settings)
         # The new weights are kept as they are made, and then copied into the draft.
-        job.require_room(2 * plan.result_bytes(), verify=verify)
+        widest = choose_widths(plan) if settings.blocks else plan
+        job.require_room(2 * widest.result_bytes(), verify=verify)
         store = WeightStore(job.destination and job.scratch)
         if verify:
             job.reference(optimized=True)

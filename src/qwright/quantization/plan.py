@@ -54,6 +54,10 @@ class Choice:
         return f"int{self.blocks.bits}-{self.scheme}" if self.blocks else str(self.scheme)
 
     @property
+    def rounding_key(self) -> Hashable:
+        return self.layer.weight_key, self.blocks
+
+    @property
     def nbytes(self) -> int:
         """Of its weight once quantized, roughly."""
         layer = self.layer

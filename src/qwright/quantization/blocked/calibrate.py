@@ -82,7 +82,7 @@ def _round_observed(
     """A weight that several parts read is rounded for the first in which a sample reaches it."""
     readers: dict[Hashable, list[Layer]] = defaultdict(list)
     for layer in moments:
-        if layer.weight_key not in rounded:
+        if choices[layer].rounding_key not in rounded:
             readers[layer.weight_key].append(layer)
     by_inputs: dict[tuple[Moments, ...], list[Choice]] = defaultdict(list)  # as query, key, value
     for layers in readers.values():
@@ -95,6 +95,9 @@ def _round_observed(
         feedback = Feedback.of(second, form.size, _DAMPING)
         for choice in by_inputs[inputs]:
             progress(f"Rounding {choice.layer.stored.name}")
-            rounded[choice.layer.weight_key] = round_blocks(choice.layer, form, store, feedback)
+            # The moments are gone when the widths are chosen. Only 8 bits can do without them.
+            for each in (form, form.wider()) if form.bits == 2 else (form,):
+                key = choice.layer.weight_key, each
+                rounded[key] = round_blocks(choice.layer, each, store, feedback)
 
     spread(round_alike, sorted(by_inputs, key=lambda inputs: -by_inputs[inputs][0].layer.size))

@@ -18,7 +18,7 @@ from qwright.rewrite.editor import Editor
 
 
 class BlockEmitter:
-    """`rounded` holds what calibration has rounded already, by `Layer.weight_key`."""
+    """`rounded` holds what calibration has rounded already, by `Choice.rounding_key`."""
 
     def __init__(
         self,
@@ -34,9 +34,9 @@ class BlockEmitter:
 
     def build(self, choice: Choice) -> ir.Value:
         layer, edit = choice.layer, self._edit
-        node, key = layer.node, layer.weight_key
+        node, key = layer.node, choice.rounding_key
         assert choice.blocks is not None and layer.weight is not None
-        if key not in self._rounded or self._rounded[key].format != choice.blocks:
+        if key not in self._rounded:
             self._rounded[key] = round_blocks(layer, choice.blocks, self._store)
         weight, has_kernels = self._rounded[key], edit.target.has_block_kernels
         if node.op_type == "Gather":

@@ -102,7 +102,9 @@ def _error(choice: Choice, source: Array, rounded: Mapping[Hashable, BlockedWeig
     if layer.node.op_type == "Gather":
         rows = source.reshape(-1, layer.inner_size)
         return np.reshape(nearest_values(rows.T, choice.blocks).T - rows, source.shape)
-    weight = rounded.get(layer.weight_key) or round_blocks(layer, choice.blocks, WeightStore(None))
+    weight = rounded.get(choice.rounding_key) or round_blocks(
+        layer, choice.blocks, WeightStore(None)
+    )
     error: Array = weight.error_in(layer, source) * attribute(layer.node, "alpha", 1.0)
     return error
 

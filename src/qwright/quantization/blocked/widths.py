@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from qwright.kernels.blocks import BlockFormat
 from qwright.quantization.plan import Choice, Plan
 
-GROWTH = 0.12  # of the quantized weights' bytes: what wider layers may add, tables aside
+GROWTH = 0.04  # of the quantized weights' bytes: what wider layers may add, tables aside
 # A weight's share of the error, over the share of the bytes that widening it would add. A table
 # may hold half of a model, so it has to make a stronger case.
 _WORTHWHILE, _WORTHWHILE_TABLE = 1.5, 2.0
@@ -49,12 +48,4 @@ def _has(readers: Sequence[Choice], *, lookup: bool) -> bool:
 
 
 def _widened(choice: Choice) -> Choice:
-    """At 8 bits a zero point gains next to nothing."""
-    form = choice.blocks
-    assert form is not None
-    if form.bits == 8:
-        return choice
-    is_symmetric = form.symmetric or form.bits == 4
-    return replace(
-        choice, blocks=BlockFormat(2 * form.bits, form.size, is_symmetric, form.negative_scales)
-    )
+    return replace(choice, blocks=choice.blocks and choice.blocks.wider())
