@@ -6,7 +6,7 @@ from qwright.graph.constants import constant
 from qwright.graph.operators import MICROSOFT, Functions, nodes_run_by, operand
 from qwright.graph.walk import reads
 
-_RANDOM = frozenset(
+RANDOM_OPERATORS = frozenset(
     {
         "Bernoulli",
         "Multinomial",
@@ -35,7 +35,7 @@ def _draws(node: ir.Node) -> bool:
     if name in _DROPOUTS and (training := operand(node, _DROPOUTS[name])) is not None:
         mode = constant(training)
         return mode is None or bool(mode.any())
-    return name in _RANDOM
+    return name in RANDOM_OPERATORS
 
 
 def random_values(model: ir.Model) -> dict[ir.Value, ir.Node]:

@@ -18,6 +18,7 @@ class BlockFormat:
     size: int
     symmetric: bool  # the zero point is the middle code, and is not stored
     negative_scales: bool = False  # a symmetric block may turn over, to use its one spare code
+    float16_scales: bool = False  # whatever type they are stored in, float16 holds them exactly
 
     @property
     def highest(self) -> int:
@@ -48,6 +49,7 @@ class BlockFormat:
         found = np.empty((2, -(-len(matrix) // self.size), matrix.shape[1]), FLOAT32)
         given = np.ascontiguousarray(matrix, FLOAT32), weights.astype(FLOAT32), trials
         search(*given, self.size, self.highest, self.symmetric, found)
+        dtype = np.dtype(np.float16) if self.float16_scales else dtype
         return self._storable(found[0], found[1], dtype), found[1]
 
     def _storable(self, scale: Array, zero_point: Array, dtype: np.dtype) -> Array:

@@ -1,5 +1,6 @@
 """`compare`: size, error and latency of two models, side by side."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,9 @@ from qwright.pipeline.job import TIMED_UP_TO, Job, start
 from qwright.report import InputError, Report, Status, listed, progress
 from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
 from qwright.runtime.decoder import Decoder
+from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin
 from qwright.runtime.session import Feed, RunError, Session
+from qwright.runtime.taps import scratch_session
 from qwright.verification.latency import median_milliseconds
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.speed import (
@@ -54,19 +57,25 @@ def compare(
             return report
         progress("Running the second model")
         try:
-            measured = _measure(second, reference)
+            measured = _measure(first, second, report)
         except RunError as error:
             report.verification.unchecked.append(f"The second model does not run here: {error}.")
             return report
         report.verification = reference.record_of(measured, Status.MEASURED)
         progress("Timing both models")
-        _time(report, first, second, reference)
+        with contextlib.suppress(RunError):  # bfloat16 runs only as its twin
+            _time(report, first, second, reference)
         return report
 
 
-def _measure(job: Job, reference: Reference) -> Measurement:
-    session = Session(job.original, optimized=True)
-    return reference.measure(lambda feed: session.run(_retyped(feed, job.model)))
+def _measure(first: Job, second: Job, report: Report) -> Measurement:
+    if narrows(first.source.skeleton, second.source.skeleton):
+        session = scratch_session(rounding_twin(second.source.skeleton), second.scratch)
+        report.notes.append(TRUE_HALVES_NOTE)
+    else:
+        session = Session(second.original, optimized=True)
+    reference = first.reference(optimized=True)
+    return reference.measure(lambda feed: session.run(_retyped(feed, second.model)))
 
 
 def _time(report: Report, first: Job, second: Job, reference: Reference) -> None:

@@ -173,9 +173,13 @@ def _smoothing(layer: Layer) -> Array | None:
 
 
 def matches(pattern: re.Pattern[str], layer: Layer) -> bool:
-    """Users know a layer by its node's name, its output's, its weight's or its operator."""
-    node = layer.node
-    names = (node.name, node.outputs[0].name, layer.stored.name)
+    return matches_node(pattern, layer.node) or bool(pattern.search(layer.stored.name or ""))
+
+
+def matches_node(pattern: re.Pattern[str], node: ir.Node) -> bool:
+    """Users know a node by its name, its output's, its weight's or its operator."""
+    weights = (value for value in node.inputs if value and value.is_initializer())
+    names = (node.name, *(value.name for value in (*node.outputs[:1], *weights)))
     return bool(pattern.fullmatch(node.op_type)) or any(n and pattern.search(n) for n in names)
 
 

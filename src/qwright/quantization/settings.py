@@ -4,11 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from qwright.kernels.blocks import BlockFormat
 from qwright.report import InputError, unknown_name
 from qwright.targets import Target
 
-FORMATS = ("int8", "int4", "int2")
+HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+INTEGERS = ("int8", "int4", "int2")
+FORMATS = (*INTEGERS, *HALVES)
+_SPELLINGS = {"float16": "fp16", "bfloat16": "bf16"}
 BLOCK_SIZE = 32
 ACTIVATIONS = ("uint8", "int8", "uint16", "int16")
 RANGES = ("static", "dynamic")
@@ -35,7 +40,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for kind, given, known in (
-            ("format", self.to, FORMATS),
+            *(("format", name, FORMATS) for name in self._formats),
             ("activation type", self.activations, ACTIVATIONS),
             ("kind of range", self.ranges or RANGES[0], RANGES),
             ("calibration", self.calibration, CALIBRATIONS),
@@ -43,11 +48,25 @@ class Settings:
         ):
             if given not in known:
                 raise unknown_name(kind, given, known)
+        self._check_formats()
         self._check_block_options()
         if self.activations != "uint8" and self.ranges == "dynamic":
             raise InputError("Dynamic ranges give uint8. Leave out --activations or --ranges.")
         if not self.has_data and (self.is_static_only or self.calibration != "search"):
             raise InputError("Static ranges are measured on samples. Give --data.")
+
+    def _check_formats(self) -> None:
+        if len(self._formats) > bool(self.integer_format) + bool(self.float_format):
+            raise InputError(f"--to {self.to} names two formats for one thing. Try int4,fp16.")
+        if self.integer_format and self.half and (not self.blocks or self.float_format != "fp16"):
+            raise InputError("Only blocked weights and fp16 go together, as in --to int4,fp16.")
+        if self.half and self.float_format not in self.target.halves:
+            raise InputError(
+                f"The {self.target.name} target does not run {self.float_format}."
+                " Choose --target onnx, or another format."
+            )
+        if self.weight_only and not self.integer_format:
+            raise InputError("--weight-only is for integers. Try --to int8,fp16.")
 
     def _check_block_options(self) -> None:
         for_blocks = {
@@ -61,13 +80,14 @@ class Settings:
             "--calibration": self.calibration != "search",
             "--reduce-range": self.reduce_range,
         }
-        for option, is_given in (for_blocks if self.blocks is None else for_activations).items():
+        for option, is_given in for_blocks.items():
             if is_given and self.blocks is None:
                 raise InputError(
                     f"{option} is for blocked weights. Add --to int4 or --weight-only."
                 )
-            if is_given:
-                raise InputError(f"Blocked weights leave activations in float. Leave out {option}.")
+        for option, is_given in for_activations.items():
+            if is_given and (self.blocks or self.half):
+                raise InputError(f"These formats leave activations in float. Leave out {option}.")
         if self.block_size not in (None, *self.target.block_sizes):
             sizes = ", ".join(map(str, self.target.block_sizes))
             raise InputError(f"There is no kernel for blocks of {self.block_size}. Choose {sizes}.")
@@ -79,12 +99,30 @@ class Settings:
             )
 
     @property
+    def _formats(self) -> list[str]:
+        names = (name.strip().lower() for name in self.to.split(","))
+        return [_SPELLINGS.get(name, name) for name in names]
+
+    @property
+    def integer_format(self) -> str | None:
+        return next((name for name in self._formats if name in INTEGERS), None)
+
+    @property
+    def float_format(self) -> str | None:
+        return next((name for name in self._formats if name in HALVES), None)
+
+    @property
+    def half(self) -> ir.DataType | None:
+        return HALVES.get(self.float_format or "")
+
+    @property
     def blocks(self) -> BlockFormat | None:
         """None where activations are quantized too."""
-        if self.to == "int8" and not self.weight_only:
+        if (name := self.integer_format) is None or (name == "int8" and not self.weight_only):
             return None
-        bits, size = int(self.to.removeprefix("int")), self.block_size or BLOCK_SIZE
-        return BlockFormat(bits, size, self.symmetric, self.target.has_block_kernels)
+        bits, size = int(name.removeprefix("int")), self.block_size or BLOCK_SIZE
+        negative_scales = self.target.has_block_kernels
+        return BlockFormat(bits, size, self.symmetric, negative_scales, self.half is not None)
 
     @property
     def product_accuracy_level(self) -> int:

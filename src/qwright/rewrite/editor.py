@@ -13,7 +13,7 @@ from qwright.graph.constants import is_overridable
 from qwright.graph.names import Names
 from qwright.graph.operators import is_read, is_understood, reader_count, required
 from qwright.graph.opset import opset_of
-from qwright.graph.qdq import Boundary, quant_params
+from qwright.graph.qdq import QuantBoundary, quant_params
 from qwright.graph.walk import all_nodes, graphs_under, nodes_under, subgraphs
 from qwright.graph.weights import BIG
 from qwright.kernels.formats import Array
@@ -37,7 +37,7 @@ class Editor:
         self.opset = opset_of(model)
         self.edits = 0
         self.touched: list[ir.Node] = []
-        self.boundaries: list[Boundary] = []
+        self.boundaries: list[QuantBoundary] = []
         self.seen: dict[Hashable, Any] = {}  # where rules note what they have met in this sweep
         self._names = Names(model)
         self._erased: set[ir.Node] = set()
@@ -72,6 +72,9 @@ class Editor:
         """The parameters of a Q or DQ, if they are constant."""
         data = self.shapes[required(node)]
         return quant_params(node, data.dtype, data.rank)
+
+    def fresh_name(self, stem: str) -> str:
+        return self._names.fresh(stem)
 
     def is_erased(self, node: ir.Node) -> bool:
         return node.graph is None or node in self._erased
@@ -214,7 +217,7 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.release(old, new)
 
-    def take_codes(self, value: ir.Value, boundary: Boundary) -> None:
+    def take_codes(self, value: ir.Value, boundary: QuantBoundary) -> None:
         """Make an input give what the Q nodes that read it gave."""
         for q in value.consumers():
             self.replace(q.outputs[0], value)
@@ -222,7 +225,7 @@ class Editor:
         self.shapes.forget(value)
         self.boundaries.append(boundary)
 
-    def give_codes(self, dq: ir.Node, boundary: Boundary) -> None:
+    def give_codes(self, dq: ir.Node, boundary: QuantBoundary) -> None:
         """Make the output that a DQ computes give what that DQ reads."""
         old, new = dq.outputs[0], self.op(dq, "Identity", required(dq))
         for reader, index in old.uses():

@@ -46,6 +46,7 @@ class Target:
     block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
     # Of MatMulNBits: 4 lets it quantize its input to int8, a block at a time.
     accuracy_level: int = 4
+    halves: tuple[str, ...] = ("fp16",)
 
     def runs_faster(self, operator: str, scheme: Scheme) -> bool:
         return self.costs.get((operator, scheme), float("inf")) <= 1
@@ -68,7 +69,13 @@ _ONNX_RUNTIME_CPU_COSTS = {
 TARGETS = {
     target.name: target
     for target in (
-        Target("onnx", "onnx 1.24", _ONNX_RUNTIME_CPU_COSTS, weight_pair_limit=128),
+        Target(
+            "onnx",
+            "onnx 1.24",
+            _ONNX_RUNTIME_CPU_COSTS,
+            weight_pair_limit=128,
+            halves=("fp16", "bf16"),
+        ),
         Target(
             "cpu",
             "onnxruntime 1.32",

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qwright.graph.qdq import across
+from qwright.graph.boundary import across
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, progress
+from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin, uses_bfloat16
 from qwright.runtime.session import RunError, Session
+from qwright.runtime.taps import scratch_session
 from qwright.verification.measures import Meter
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.rewritten import judge_rewritten
@@ -51,7 +53,13 @@ class Verifier:
             if failure:
                 raise _Failure(failure)
             measured = Measurement()
-            if reference.loads:
+            if (
+                reference.loads
+                and promise is Fidelity.LOSSY
+                and narrows(self.original, draft.skeleton)
+            ):
+                measured = self._measure_in_true_halves(verdict, draft)
+            elif reference.loads:
                 measured = self._measure(draft, optimized=reference.optimized)
             complete = Status.MEASURED if promise is Fidelity.LOSSY else Status.VERIFIED
             verdict.record = reference.record_of(measured, complete)
@@ -77,7 +85,20 @@ class Verifier:
         return verdict
 
     def _measure(self, draft: Draft, *, optimized: bool) -> Measurement:
-        session, edges = Session(draft.written(), optimized=optimized), draft.boundaries
+        return self._measure_on(Session(draft.written(), optimized=optimized), draft)
+
+    def _measure_in_true_halves(self, verdict: Verdict, draft: Draft) -> Measurement:
+        try:
+            Session(draft.written(), optimized=True)
+        except RunError as error:
+            if not uses_bfloat16(draft.skeleton):
+                raise
+            verdict.notes.append(f"ONNX Runtime's CPU provider cannot run the result: {error}.")
+        verdict.notes.append(TRUE_HALVES_NOTE)
+        return self._measure_on(scratch_session(rounding_twin(draft.skeleton), self.scratch), draft)
+
+    def _measure_on(self, session: Session, draft: Draft) -> Measurement:
+        edges = draft.boundaries
         return self.reference.measure(
             lambda feed: across(session.run(across(feed, edges, inputs=True)), edges, inputs=False)
         )

@@ -1,0 +1,185 @@
+"""The two conversions of `quantize`, each of which observes, plans and emits."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from qwright.graph.names import Names
+from qwright.graph.opset import opset_of
+from qwright.graph.store import WeightStore
+from qwright.graph.walk import all_nodes
+from qwright.pipeline.job import Job
+from qwright.quantization.blocked.calibrate import calibrate_blocks
+from qwright.quantization.blocked.widths import choose_widths
+from qwright.quantization.calibrate import calibrate
+from qwright.quantization.emit import emit, opset_needed
+from qwright.quantization.half.emit import emit_halves
+from qwright.quantization.half.plan import plan_halves
+from qwright.quantization.plan import Plan, make_plan, matches, matches_node
+from qwright.quantization.samples import Samples
+from qwright.quantization.settings import Settings
+from qwright.report import Change, Decline, InputError, counted, progress
+from qwright.rewrite.driver import rewrite
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.rules import select
+from qwright.runtime.session import RunError
+from qwright.shapes import with_opset
+
+# These bring convolutions and their neighbours together and show what is constant, and tidy up.
+_BEFORE = (
+    "lift-constant",
+    "remove-identity",
+    "remove-dead-node",
+    "fold-constants",
+    "fold-batch-norm",
+    "fold-scale-or-shift",
+    "fold-pad",
+)
+_AFTER = (
+    "drop-relu-before-quantize",
+    "drop-clip-before-quantize",
+    "fold-scale-or-shift",
+    "merge-equal-initializers",
+)
+_BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
+_AFTER_HALVES = ("merge-casts", "remove-no-op")
+_BFLOAT16_OPSET = 22  # from which nearly every operator takes it
+_SIZED_SAMPLES = {"low": 4, "normal": 16, "high": 256}
+
+
+@dataclass
+class Conversion:
+    """Edits `job.model`, and collects what the report says about it."""
+
+    job: Job
+    settings: Settings
+    samples: Samples | None
+    verify: bool
+    changes: list[Change] = field(default_factory=list)
+    declined: list[Decline] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_integers(self) -> None:
+        job, settings = self.job, self.settings
+        plan = self._first_plan()
+        # The new weights are kept as they are made, and then copied into the draft.
+        self._prepare(2 * (choose_widths(plan) if settings.blocks else plan).result_bytes())
+        if settings.half is None:
+            self._warn_of_unused(
+                p for p in settings.keep if not any(matches(p, c.layer) for c in plan.choices)
+            )
+        if (share := plan.share_needing_data()) > 0.5:
+            self.warnings.append(
+                f"Convolutions hold {share:.0%} of the weights and stay in float: they only run"
+                " faster with ranges measured on samples, so --data is the way to quantize them."
+            )
+        store = WeightStore(job.destination and job.scratch)
+        plan = self._refine(plan, store)
+        self.changes += plan.changes()
+        self.declined += plan.declines()
+        emit(plan, Editor(job.model, settings.target), settings, store)
+        if self.samples is not None and not settings.blocks:
+            self._apply(_AFTER)
+
+    def to_halves(self) -> None:
+        job, settings = self.job, self.settings
+        if job.model.functions:
+            job.model = InlinePass()(job.model).model
+            self.notes.append("Local functions were inlined, since each call may need other types.")
+        if settings.half == ir.DataType.BFLOAT16:
+            self._raise_opset(_BFLOAT16_OPSET, "bfloat16")
+        self._warn_of_unused(
+            pattern
+            for pattern in settings.keep
+            if not any(matches_node(pattern, node) for node in all_nodes(job.model))
+        )
+        if not self.changes:  # the draft, and the copy with which it is verified
+            self._prepare(job.summary().bytes // (1 if self.verify else 2))
+        self._apply(_BEFORE_HALVES)
+        Names(job.model)
+        progress("Planning")
+        feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]) if self.samples else []
+        with _calibrating():
+            plan = plan_halves(job.model, settings, feeds, job.scratch)
+        self.changes += plan.changes()
+        self.declined += plan.declines()
+        if not self.changes:
+            raise _nothing_to_convert(
+                self.declined, "node", "the model computes nothing in float32"
+            )
+        emit_halves(plan, Editor(job.model, settings.target))
+        self._apply(_AFTER_HALVES)
+
+    def _prepare(self, nbytes: int) -> None:
+        """Find a full disk, and data that does not fit, before the work starts."""
+        self.job.require_room(nbytes, verify=self.verify)
+        if self.verify:
+            self.job.reference(optimized=True)
+
+    def _first_plan(self) -> Plan:
+        progress("Planning")
+        settings = self.settings
+        plan, is_stale = make_plan(self.job.model, settings), False
+        if plan.converted():
+            is_stale = self._raise_opset(opset_needed(plan, settings), "the integer operators")
+        if settings.has_data and not settings.blocks:
+            self._apply(_BEFORE)
+            is_stale = True
+        if is_stale:
+            plan = make_plan(self.job.model, settings)
+        if not plan.converted():
+            raise _nothing_to_convert(
+                plan.declines(),
+                "layer",
+                "no MatMul, Gemm or Gather has a constant float weight. If the model is quantized"
+                " already, `qwright optimize` may still speed it up",
+            )
+        return plan
+
+    def _refine(self, plan: Plan, store: WeightStore) -> Plan:
+        job, settings, samples = self.job, self.settings, self.samples
+        if samples is None:
+            return choose_widths(plan) if settings.blocks else plan
+        with _calibrating():
+            if settings.blocks:
+                return calibrate_blocks(plan, job.model, settings, samples, job.scratch, store)
+            return calibrate(plan, job.model, settings, samples, job.scratch)
+
+    def _raise_opset(self, needed: int, purpose: str) -> bool:
+        if (opset := opset_of(self.job.model)) < needed:
+            self.notes.append(f"The opset was raised from {opset} to {needed} for {purpose}.")
+            self.job.model = with_opset(self.job.model, needed)
+        return opset < needed
+
+    def _apply(self, rules: Sequence[str]) -> None:
+        chosen = [rule for rule in select() if rule.name in rules]
+        rewrite(self.job.model, chosen, self.settings.target)
+
+    def _warn_of_unused(self, patterns: Iterable[re.Pattern[str]]) -> None:
+        self.warnings += (f"--keep '{pattern.pattern}' matches no layer." for pattern in patterns)
+
+
+@contextlib.contextmanager
+def _calibrating() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise InputError(
+            f"The model does not run on the data here, so it cannot be calibrated: {error}."
+            " Check the data, or leave out --data."
+        ) from error
+
+
+def _nothing_to_convert(declined: Sequence[Decline], noun: str, otherwise: str) -> InputError:
+    if not declined:
+        return InputError(f"There is nothing to quantize: {otherwise}.")
+    main = declined[0]
+    return InputError(
+        f"There is nothing to quantize. In {counted(len(main.nodes), noun)}, such as"
+        f" '{main.nodes[0]}', {main.reason}."
+    )

@@ -1,0 +1,1 @@
+"""float16 and bfloat16: find what must stay in float32, then convert the rest with few Casts."""

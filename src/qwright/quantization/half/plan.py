@@ -1,0 +1,120 @@
+"""Choose float32 or the 16-bit type for every node, before any edit."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qwright.graph.constants import constant_tensor
+from qwright.graph.operators import MOVES_DATA, operator
+from qwright.graph.walk import label
+from qwright.quantization.cut import NEVER, Network
+from qwright.quantization.half.evidence import observe_sizes, observed_hazards
+from qwright.quantization.half.hazards import Hazards
+from qwright.quantization.half.limits import Limits
+from qwright.quantization.half.masks import Masks, find_masks
+from qwright.quantization.half.wiring import FIXED, INTERFACE, Unit, Wiring
+from qwright.quantization.plan import matches_node
+from qwright.quantization.settings import Settings
+from qwright.report import Change, Decline, Fidelity
+from qwright.runtime.session import Feed
+
+# What each costs. The Casts at inputs and outputs are the price of converting at all.
+_CAST, _CAST_AT_INTERFACE, _FLOAT32_ARITHMETIC, _FLOAT32_MOVE = 100, 5, 30, 1
+_FLOAT32_WEIGHT = 10**6
+_WEIGHT_BYTES = 1 << 14
+_HEAVY = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_HALF = "half"
+
+_KEPT = "--keep matches it"
+_SEQUENCE = "it shares a sequence, which cannot be cast, with something in float32"
+_FEWER_CASTS = "it lies beside float32 tensors, where {half} would take more Casts"
+
+
+@dataclass(frozen=True)
+class HalfPlan:
+    name: str  # fp16 or bf16
+    half: ir.DataType
+    wiring: Wiring
+    masks: Masks
+    in_float32: dict[Unit, str]  # with the reason
+
+    def is_half(self, unit: Unit) -> bool:
+        return unit in self.wiring.nodes and unit not in self.in_float32
+
+    def changes(self) -> list[Change]:
+        counts = {
+            self.name: len({n for unit, n in self.wiring.nodes.items() if self.is_half(unit)}),
+            "clamp-mask": len(self.masks.uses),
+        }
+        return [Change(name, Fidelity.LOSSY, count) for name, count in counts.items() if count]
+
+    def declines(self) -> list[Decline]:
+        groups: dict[str, dict[str, None]] = defaultdict(dict)
+        words = {"half": self.half.numpy().name, "whole": Limits.of(self.half).whole}
+        for unit, node in self.wiring.nodes.items():
+            if (reason := self.in_float32.get(unit)) is not None:
+                text = reason if unit in self.wiring.lacking else reason.format(**words)
+                groups[text][label(node)] = None
+        ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+        return [Decline(self.name, reason, list(nodes)) for reason, nodes in ordered]
+
+
+def plan_halves(
+    model: ir.Model, settings: Settings, feeds: Sequence[Feed], scratch: Path
+) -> HalfPlan:
+    """The model's names must be unique, and it must have no local functions."""
+    half = settings.half
+    assert half is not None and settings.float_format is not None
+    wiring, masks = Wiring(model, half), find_masks(model, half)
+    seen = observe_sizes(model, wiring, feeds, scratch) if feeds else {}
+    hazards = Hazards(model.graph, wiring, masks, half, seen)
+    forced = _kept(wiring, settings.keep) | wiring.lacking
+    for value, reason in (observed_hazards(seen, masks, Limits.of(half)) | hazards.values).items():
+        for unit in wiring.units_at(value) if value else ():
+            forced.setdefault(unit, reason)
+    for node, reason in hazards.nodes.items():
+        forced.setdefault(node, reason)
+    return HalfPlan(settings.float_format, half, wiring, masks, _fewest_casts(wiring, forced))
+
+
+def _kept(wiring: Wiring, patterns: Sequence[re.Pattern[str]]) -> dict[Unit, str]:
+    return {
+        unit: _KEPT
+        for unit, node in wiring.nodes.items()
+        if any(matches_node(pattern, node) for pattern in patterns)
+    }
+
+
+def _fewest_casts(wiring: Wiring, forced: dict[Unit, str]) -> dict[Unit, str]:
+    """A minimum cut between float32 and the 16-bit type. One Cast serves all readers of a value."""
+    network, in_sequences = Network(), set[Unit]()
+    for unit in (INTERFACE, *forced):
+        network.link(FIXED, unit, NEVER)
+    for unit, node in wiring.nodes.items():
+        network.link(unit, _HALF, _cost_in_float32(unit, node))
+    for value in wiring.writer:
+        units = dict.fromkeys(wiring.units_at(value))
+        if not wiring.is_tensor(value):
+            cost = NEVER
+            in_sequences.update(units)
+        else:
+            cost = _CAST_AT_INTERFACE if INTERFACE in units else _CAST
+        network.link_all(units, cost)
+    wide = network.source_side(FIXED, _HALF)
+    return {
+        unit: forced.get(unit, _SEQUENCE if unit in in_sequences else _FEWER_CASTS)
+        for unit in wiring.nodes
+        if unit in wide
+    }
+
+
+def _cost_in_float32(unit: Unit, node: ir.Node) -> int:
+    stored = (constant_tensor(value) for value in node.inputs)
+    if operator(node) in _HEAVY or any(t is not None and t.nbytes >= _WEIGHT_BYTES for t in stored):
+        return _FLOAT32_WEIGHT
+    only_moves = unit is not node or operator(node) in (*MOVES_DATA, "Cast", "Concat")
+    return _FLOAT32_MOVE if only_moves else _FLOAT32_ARITHMETIC

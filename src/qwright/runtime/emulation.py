@@ -1,0 +1,98 @@
+"""True float16 on a CPU. ONNX Runtime computes it in float32 and skips the roundings between nodes,
+which hides overflow. A float32 twin that rounds every tensor shows it, and runs bfloat16 too.
+"""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from qwright.graph.constants import constant_tensor
+from qwright.graph.names import Names
+from qwright.graph.operators import MOVES_DATA, operator
+from qwright.graph.retyping import cast_after, retype_attributes, with_element
+from qwright.graph.skeleton import Skeleton
+from qwright.graph.walk import graphs_under, proto_bodies, proto_tensors, values_of
+from qwright.shapes import Shapes
+from qwright.shapes.facts import Kind
+
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+TRUE_HALVES_NOTE = "The error was measured with every 16-bit tensor rounded, as a GPU has it."
+_FLOAT = ir.DataType.FLOAT
+
+
+def narrows(original: Skeleton, result: Skeleton) -> bool:
+    """Whether the result computes in a 16-bit float what the original computes in float32."""
+    if _stated_types(result).isdisjoint(HALVES):
+        return False
+    return _share_of_halves(result) > _share_of_halves(original) + 0.02
+
+
+def uses_bfloat16(skeleton: Skeleton) -> bool:
+    return ir.DataType.BFLOAT16 in _stated_types(skeleton)
+
+
+def _stated_types(skeleton: Skeleton) -> set[int]:
+    proto = skeleton.proto
+    casts = (
+        a.i for b in proto_bodies(proto) for n in b.node for a in n.attribute if a.name == "to"
+    )
+    inputs = (value.type.tensor_type.elem_type for value in proto.graph.input)
+    return {*casts, *inputs, *(tensor.data_type for tensor in proto_tensors(proto))}
+
+
+def _share_of_halves(skeleton: Skeleton) -> float:
+    model = _inlined(skeleton)
+    types = [
+        dtype
+        for value, dtype in element_types(model).items()
+        if dtype.is_floating_point() and operator(value.producer()) not in ("", "Cast", "Constant")
+    ]
+    return sum(dtype in HALVES for dtype in types) / max(1, len(types))
+
+
+def element_types(model: ir.Model, shapes: Shapes | None = None) -> dict[ir.Value, ir.DataType]:
+    """Of tensors, and of what sequences and optionals hold, as far as they are known."""
+    shapes, found = shapes or Shapes(model), {}
+    for value in (value for graph in graphs_under(model.graph) for value in values_of(graph)):
+        fact = shapes[value]
+        while fact.element is not None:
+            fact = fact.element
+        if dtype := fact.dtype or value.dtype:
+            found[value] = dtype
+    return found
+
+
+def rounding_twin(skeleton: Skeleton) -> Skeleton:
+    """Its inputs and outputs keep their types."""
+    model = _inlined(skeleton)
+    shapes, names, main = Shapes(model), Names(model), model.graph
+    halves = {v: dtype for v, dtype in element_types(model, shapes).items() if dtype in HALVES}
+    tensors = {value for value in halves if shapes[value].kind is Kind.TENSOR}
+    for value, dtype in halves.items():
+        node, graph, uses = value.producer(), value.graph, value.uses()
+        assert graph is not None
+        narrow = value
+        is_given = node is None and (graph is main or value.is_initializer())
+        if not is_given and constant_tensor(value) is None:
+            value.type = with_element(value.type, _FLOAT)
+            if node is not None:
+                retype_attributes(node, dtype, _FLOAT)
+            only_moves = node is None or operator(node) in MOVES_DATA
+            if value not in tensors or (only_moves and not value.is_graph_output()):
+                continue
+            narrow = cast_after(value, dtype, names.fresh("rounded"))
+        if value not in tensors:
+            continue
+        wide = cast_after(narrow, _FLOAT, names.fresh("widened"))
+        for reader, index in uses:
+            reader.replace_input_with(index, wide)
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = narrow if graph is main else wide
+        if graph is main and narrow is not value and narrow.is_graph_output():
+            narrow.name, value.name = value.name, names.fresh("exact")
+    return Skeleton.of(model)
+
+
+def _inlined(skeleton: Skeleton) -> ir.Model:
+    model = skeleton.model()
+    return InlinePass()(model).model if model.functions else model
