@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qwright import kernels
-    from qwright.pipeline import Result, compare, infer_shapes, optimize, quantize
+    from qwright.pipeline import Result, cast_io, compare, infer_shapes, optimize, quantize, run
     from qwright.report import InputError, QwrightError, Report, VerificationError
 
 __version__ = "0.1.0"
@@ -16,11 +16,13 @@ __all__ = [
     "Report",
     "Result",
     "VerificationError",
+    "cast_io",
     "compare",
     "infer_shapes",
     "kernels",
     "optimize",
     "quantize",
+    "run",
 ]
 
 # ONNX Runtime reads this when it is first imported, by qwright or by the program around it.

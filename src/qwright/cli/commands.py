@@ -3,15 +3,32 @@
 import io
 import signal
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 import qwright
+from qwright.cli import recipes
+from qwright.cli.options import (
+    MODEL_HELP,
+    Data,
+    Dims,
+    Json,
+    Model,
+    NoVerify,
+    Output,
+    PerChannel,
+    Preprocessor,
+    Quiet,
+    ReportFile,
+    Target,
+    Tokenizer,
+    Verbose,
+    data_options,
+    sizes,
+)
 from qwright.cli.running import BAD_INPUT, Presentation, print_error
-from qwright.report import InputError
 
 
 class _Commands(TyperGroup):
@@ -25,33 +42,6 @@ class _Commands(TyperGroup):
             sys.exit(BAD_INPUT)
 
 
-def _sizes(settings: list[str] | None) -> dict[str, int]:
-    """A symbol's name may itself hold `=`."""
-    sizes: dict[str, int] = {}
-    for setting in settings or ():
-        name, _, size = (part.strip() for part in setting.rpartition("="))
-        if not (name and size.isdecimal()) or sizes.setdefault(name, int(size)) != int(size):
-            raise InputError(f"--dim {setting} must be NAME=N, once for each name, as in batch=1.")
-    return sizes
-
-
-def _data_options(
-    tokenizer: str | None, preprocessor: str | None, mean: str | None, std: str | None
-) -> dict[str, Any]:
-    try:
-        numbers = [
-            None if text is None else [float(x) for x in text.split(",")] for text in (mean, std)
-        ]
-    except ValueError as error:
-        raise InputError("--mean and --std take numbers between commas: 0.5,0.5,0.5.") from error
-    return {
-        "tokenizer": tokenizer,
-        "preprocessor": preprocessor,
-        "mean": numbers[0],
-        "std": numbers[1],
-    }
-
-
 app = typer.Typer(
     cls=_Commands,
     help="Make ONNX models smaller and faster, and prove that they still work.",
@@ -60,46 +50,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
-Output = Annotated[
-    str,
-    typer.Option("--output", "-o", metavar="OUT", help="The file to write."),
-]
-Target = Annotated[
-    str,
-    typer.Option(
-        "--target", metavar="T", help="onnx (any runtime) or cpu (ONNX Runtime on a CPU)."
-    ),
-]
-Data = Annotated[
-    str | None,
-    typer.Option(metavar="PATH", help="Real inputs: arrays, a folder of images, or lines of text."),
-]
-Tokenizer = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For text: a tokenizer.json or a hub repository.")
-]
-Preprocessor = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="For images: a preprocessor_config.json or a hub repository."
-    ),
-]
-PerChannel = Annotated[
-    str | None, typer.Option(metavar="R,G,B", help="For images, on pixels scaled to 0..1.")
-]
-Dims = Annotated[
-    list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
-]
-NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
-ReportFile = Annotated[
-    Path | None, typer.Option("--report", metavar="FILE", help="Also save the report as JSON.")
-]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every detail.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -155,10 +105,10 @@ def optimize(
                 target=target,
                 allow=allow or (),
                 skip=skip or (),
-                dim=_sizes(dim),
+                dim=sizes(dim),
                 opset=opset,
                 data=data,
-                **_data_options(tokenizer, preprocessor, mean, std),
+                **data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
             ).report
         )
@@ -170,7 +120,7 @@ def quantize(
     model: Model,
     output: Output,
     target: Target = "cpu",
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="int8, int4 or int2.")] = "int8",
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="int8, int4, int2, fp16, bf16, or int4,fp16.")] = "int8",
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Fail if an output's SQNR is under this.")
     ] = None,
@@ -219,7 +169,7 @@ def quantize(
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
-    """Store weights as integers, and measure the error."""
+    """Store weights in fewer bits, and measure the error."""
     Presentation(json, report, quiet, verbose, [model, output, data]).run(
         lambda: (
             qwright.quantize(
@@ -229,9 +179,9 @@ def quantize(
                 to=to,
                 min_sqnr=min_sqnr,
                 keep=keep or (),
-                dim=_sizes(dim),
+                dim=sizes(dim),
                 data=data,
-                **_data_options(tokenizer, preprocessor, mean, std),
+                **data_options(tokenizer, preprocessor, mean, std),
                 activations=activations,
                 ranges=ranges,
                 calibration=calibration,
@@ -241,6 +191,46 @@ def quantize(
                 block_size=block_size,
                 symmetric=symmetric,
                 accuracy_level=accuracy_level,
+                verify=not no_verify,
+            ).report
+        )
+    )
+
+
+@app.command("cast-io")
+def cast_io(
+    model: Model,
+    output: Output,
+    source: Annotated[
+        str, typer.Option("--from", metavar="TYPE", help="Change those of this type.")
+    ] = "float16",
+    to: Annotated[str, typer.Option(metavar="TYPE", help="Give them this type.")] = "float32",
+    match: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="Only where this finds the name. Default: all."),
+    ] = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    no_verify: NoVerify = False,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Change the type of a model's inputs and outputs."""
+    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+        lambda: (
+            qwright.cast_io(
+                model,
+                output,
+                source=source,
+                to=to,
+                match=match,
+                data=data,
+                **data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
             ).report
         )
@@ -262,13 +252,13 @@ def shapes(
 ) -> None:
     """Infer the type and symbolic shape of every tensor."""
     Presentation(json, report, quiet, verbose, [model, output]).run(
-        lambda: qwright.infer_shapes(model, output, dim=_sizes(dim)).report
+        lambda: qwright.infer_shapes(model, output, dim=sizes(dim)).report
     )
 
 
 @app.command()
 def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {_MODEL_HELP}")],
+    a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
     b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
     data: Data = None,
     tokenizer: Tokenizer = None,
@@ -283,9 +273,12 @@ def compare(
     """Show two models' size, error and latency side by side."""
     Presentation(json, report, quiet, verbose, [a, b, data]).run(
         lambda: qwright.compare(
-            a, b, data=data, **_data_options(tokenizer, preprocessor, mean, std)
+            a, b, data=data, **data_options(tokenizer, preprocessor, mean, std)
         )
     )
+
+
+app.command()(recipes.run)
 
 
 @app.command()

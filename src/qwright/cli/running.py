@@ -73,7 +73,7 @@ class Presentation:
 
     def _show(self, report: Report) -> None:
         from qwright.cli.terminal import print_report, print_warnings
-        from qwright.graph.save import writing
+        from qwright.graph.placing import writing
 
         if self.json:
             print(report.to_json())
@@ -82,6 +82,7 @@ class Presentation:
         else:
             print_report(report, verbose=self.verbose)
         if self.report_file is not None:
+            self._check_report_file()  # again: a recipe names an output of its own
             with writing(self.report_file):
                 self.report_file.parent.mkdir(parents=True, exist_ok=True)
                 self.report_file.write_text(report.to_json() + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """The report on one screen."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -11,11 +12,13 @@ from rich.text import Text
 from qwright.cli.text import console, printable, table
 from qwright.report import (
     Fidelity,
+    InterfaceChange,
     OutputError,
     PredictionError,
     Report,
     ShapeReport,
     Status,
+    StepRecord,
     Verification,
     byte_size,
     counted,
@@ -101,15 +104,33 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
         yield ""
         yield _changes(report, rows)
     yield ""
-    for edge in report.interface:
+    if report.steps:
+        yield f"steps: {', '.join(map(_step, report.steps))}"
+    yield from map(printable, _interface(report.interface, rows))
+    yield from _remarks(report, rows, unchecked=True)
+    yield from _notes(report, rows)
+    yield _verdict(report.verification, is_cast=any(e.previous_type for e in report.interface))
+
+
+def _interface(edges: list[InterfaceChange], rows: int | None) -> Iterator[str]:
+    """A caller needs each scale. Plain casts share a line, since a KV cache has dozens."""
+    casts = defaultdict(list)
+    for edge in edges:
+        if edge.previous_type is not None:
+            casts[edge.role, f"{edge.type}, not {edge.previous_type}"].append(edge.name)
+            continue
         along = "" if edge.axis is None else f", along axis {edge.axis}"
-        yield printable(
+        yield (
             f"{edge.role} {edge.name} is now {edge.type}: scale {edge.scale},"
             f" zero point {edge.zero_point}{along}"
         )
-    yield from _remarks(report, rows, unchecked=True)
-    yield from _notes(report, rows)
-    yield _verdict(report.verification)
+    for (role, types), names in casts.items():
+        plural, verb = ("s", "are") if len(names) > 1 else ("", "is")
+        yield f"{role}{plural} {listed(names, rows or len(names))} {verb} now {types}"
+
+
+def _step(step: StepRecord) -> str:
+    return step.command + (" (skipped)" if step.skipped else " (cached)" * step.cached)
 
 
 def _figures(report: Report) -> Table:
@@ -189,7 +210,8 @@ def _changes(report: Report, rows: int | None) -> Table:
     if not report.changes:
         grid.add_row("applied", "0", "no rule found anything to change")
     for decline in report.declined[:rows]:
-        where = "" if rows else f" ({listed(decline.nodes)})"
+        is_named = not rows or report.command == "cast-io"  # which declines names that users know
+        where = f" ({listed(decline.nodes, 2 if rows else 8)})" * is_named
         text = printable(f"{decline.rule}: {decline.reason}{where}")
         grid.add_row("declined", f"{len(decline.nodes):,}", text)
     if more := _more(report.declined, rows):
@@ -204,7 +226,7 @@ def _remarks(report: Report, rows: int | None, *, unchecked: bool) -> Iterator[T
             yield Text.assemble((f"{kind}: ", "yellow"), printable(remark))
 
 
-def _verdict(record: Verification) -> Text:
+def _verdict(record: Verification, *, is_cast: bool) -> Text:
     samples = counted(record.samples, "sample")
     basis = f"on {samples} of {'your data' if record.inputs == 'data' else 'generated inputs'}"
     if record.status is Status.FAILED:
@@ -218,7 +240,8 @@ def _verdict(record: Verification) -> Text:
         )
     if record.status is Status.VERIFIED:
         kept = "the same bits" if record.promise is Fidelity.EXACT else "equal up to float rounding"
-        return Text(f"Verified: {kept}, {basis}.", "bold green")
+        converted = " in the original's types" * is_cast
+        return Text(f"Verified: {kept}{converted}, {basis}.", "bold green")
     same = " The outputs are identical." * all(error.identical for error in record.outputs)
     hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
     return Text(f"Measured {basis}.{same}{hint}", "bold")

@@ -13,9 +13,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qwright.graph import hub
+from qwright.graph.boundary import Boundary, across
 from qwright.graph.load import ModelLike, Source, open_model
-from qwright.graph.qdq import Boundary, across
-from qwright.graph.save import Draft, check_destination, output_path, scratch_folder
+from qwright.graph.placing import output_path, scratch_folder
+from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
 from qwright.pipeline.result import Result
@@ -187,11 +188,11 @@ class Job:
         if (failure := report.verification.failure) is not None:
             raise VerificationError(f"Nothing was written: {failure}. {way_out}", report)
         if self.destination is None:
-            return Result(self.model, report, self.source)
+            return Result(self.model, report, self.source, draft.boundaries)
         progress(f"Writing {self.destination}")
         draft.commit(self.destination)
         report.after.path = str(self.destination)
-        return Result(None, report, self.destination)
+        return Result(None, report, self.destination, draft.boundaries)
 
 
 def _runner_across(draft: Draft) -> Run:

@@ -13,6 +13,7 @@ from qwright.report.records import (
     Report,
     ShapeReport,
     Status,
+    StepRecord,
     TensorInfo,
     Verification,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Report",
     "ShapeReport",
     "Status",
+    "StepRecord",
     "TensorInfo",
     "Verification",
     "VerificationError",

@@ -97,7 +97,7 @@ class Verification:
 
 @dataclass
 class InterfaceChange:
-    """An input or output that now holds codes. Its real value is `(code - zero_point) * scale`."""
+    """An input or output with a new type. Its real value is `(value - zero_point) * scale`."""
 
     name: str
     role: str  # "input" or "output"
@@ -105,6 +105,7 @@ class InterfaceChange:
     scale: float | list[float]
     zero_point: int | list[int]
     axis: int | None
+    previous_type: str | None = None  # after a plain cast, whose scale is 1 and zero point 0
 
 
 @dataclass
@@ -131,6 +132,15 @@ class ShapeReport:
 
 
 @dataclass
+class StepRecord:
+    """One step of a recipe."""
+
+    command: str
+    cached: bool = False
+    skipped: bool = False  # it was optional, and found nothing to do
+
+
+@dataclass
 class Report:
     """What one command did, declined and measured."""
 
@@ -145,6 +155,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     interface: list[InterfaceChange] = field(default_factory=list)
     shapes: ShapeReport | None = None
+    steps: list[StepRecord] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

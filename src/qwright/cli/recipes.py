@@ -1,0 +1,57 @@
+"""The `run` command."""
+
+from typing import Annotated
+
+import typer
+
+import qwright
+from qwright.cli.options import (
+    Data,
+    Json,
+    NoVerify,
+    PerChannel,
+    Preprocessor,
+    Quiet,
+    ReportFile,
+    Tokenizer,
+    Verbose,
+    data_options,
+)
+from qwright.cli.running import Presentation
+
+
+def run(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A .toml recipe, or an Olive workflow's .json.")
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="In place of the recipe's output."),
+    ] = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Neither read nor write the cache of steps.")
+    ] = False,
+    no_verify: NoVerify = False,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Take a recipe's steps, and verify the result."""
+    Presentation(json, report, quiet, verbose, [recipe, output, data]).run(
+        lambda: (
+            qwright.run(
+                recipe,
+                output,
+                data=data,
+                **data_options(tokenizer, preprocessor, mean, std),
+                verify=not no_verify,
+                cache=not no_cache,
+            ).report
+        )
+    )

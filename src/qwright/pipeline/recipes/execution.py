@@ -1,0 +1,70 @@
+"""Take a recipe's steps, and deliver what comes of them."""
+
+from qwright.graph.encode import SidecarLayout
+from qwright.graph.load import open_model
+from qwright.graph.save import Draft, check_destination
+from qwright.pipeline.job import start
+from qwright.pipeline.recipes.cache import Cache
+from qwright.pipeline.recipes.chain import Chain, State
+from qwright.pipeline.recipes.judging import judge
+from qwright.pipeline.recipes.recipe import Recipe, blaming
+from qwright.pipeline.recipes.reports import merge_into
+from qwright.pipeline.recipes.reuse import WholeRun
+from qwright.pipeline.recipes.steps import Step, read_steps, settle_dims
+from qwright.pipeline.result import Result
+from qwright.runtime.data import DataOptions
+
+_WAY_OUT = "Leave sensitive tensors out with 'keep' or 'match', or set another bar with 'min-sqnr'."
+
+
+def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Result:
+    document = recipe.document
+    steps, warnings = _with_dims_settled(read_steps(recipe), recipe)
+    # Samples are fitted once, to the result's sizes, so that all steps hold back the same ones.
+    dim = {name: size for step in steps for name, size in step.dim.items()}
+    options = DataOptions(document.tokenizer, document.preprocessor, document.mean, document.std)
+    with start(document.model, recipe.output, recipe.data, dim, options=options) as job:
+        check_destination(recipe.output, job.source, [recipe.sidecar_name])
+        chain = Chain(job, cache, State(job.source.skeleton), warnings)
+        for step in steps:
+            with blaming(f"{recipe.path}, {step}"):
+                chain.take(step)
+        draft = _draft(chain, recipe)
+        verdict = judge(chain, draft, document.min_sqnr) if document.verify else None
+        targets = [taken.report.target for taken in reversed(chain.taken)]
+        report = job.report("run", next(filter(None, targets), document.target), draft, verdict)
+        report.steps = chain.records
+        merge_into(report, [taken.report for taken in chain.taken])
+        report.warnings[:0] = chain.warnings
+        if whole is not None and report.verification.failure is None:
+            whole.keep(draft.written(), draft.sidecars, report)
+        return job.deliver(draft, report, _WAY_OUT)
+
+
+def _with_dims_settled(steps: list[Step], recipe: Recipe) -> tuple[list[Step], list[str]]:
+    """Find a dim that the model lacks before the first step, though only the last names it."""
+    if not any(step.dim for step in steps):
+        return steps, []
+    model, settled, warnings = open_model(recipe.document.model).load(), [], []
+    for step in steps:
+        with blaming(f"{recipe.path}, {step}, key 'dim'"):
+            kept, dropped = settle_dims(step, model)
+        settled.append(kept)
+        warnings += dropped
+    return settled, warnings
+
+
+def _draft(chain: Chain, recipe: Recipe) -> Draft:
+    source, wanted = chain.job.source, recipe.document.external_data
+    (folder := chain.job.scratch / "result").mkdir()
+    draft = Draft(
+        chain.state.model,
+        folder / recipe.output.name,
+        external=bool(source.sidecars or wanted.name) if wanted.enabled is None else wanted.enabled,
+        boundaries=chain.crossings,
+        layout=SidecarLayout(
+            recipe.sidecar_name, wanted.size_threshold, wanted.attributes, wanted.one_file
+        ),
+    )
+    check_destination(recipe.output, source, [path.name for path in draft.sidecars])
+    return draft

@@ -1,0 +1,117 @@
+"""Deliver the files and report of an earlier run on the same inputs, without importing onnx."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from qwright.graph import hub
+from qwright.graph.placing import check_replaceable, place, scratch_folder
+from qwright.pipeline.recipes.cache import Cache, Entry, key_of
+from qwright.pipeline.recipes.digests import digest_of
+from qwright.pipeline.recipes.recipe import Recipe
+from qwright.pipeline.recipes.reports import dump_report, load_report
+from qwright.pipeline.result import Result
+from qwright.report import InputError, Report, progress
+
+_SETTINGS_FILES = {"tokenizer": "tokenizer.json", "preprocessor": "preprocessor_config.json"}
+_NAMES = {"model", "output", "data", *_SETTINGS_FILES}  # content counts in their place
+REUSED_NOTE = "Nothing has changed since an earlier run, whose result and figures these are."
+
+
+class WholeRun:
+    """The cache's entry for a recipe's result."""
+
+    def __init__(self, recipe: Recipe, cache: Cache) -> None:
+        progress("Reading the inputs")
+        self._recipe, self._cache = recipe, cache
+        name = recipe.document.model
+        self._is_remote = name.startswith(hub.PREFIX)
+        self._model = hub.HubFile.named(name).download() if self._is_remote else Path(name)
+        locations = cache.memo(
+            key_of("sidecars", cache.digests.file(self._model), self._model.suffix),
+            lambda: _sidecar_locations(name, self._model),
+        )
+        self._sidecars = [self._model.parent / location for location in locations]
+        self._inputs = self._digest_of_inputs()
+
+    @staticmethod
+    def can_name(recipe: Recipe) -> bool:
+        """Samples from Python have a digest only once they are fitted to the model."""
+        return recipe.data is None or isinstance(recipe.data, str | os.PathLike)
+
+    def deliver(self) -> Result | None:
+        output = self._recipe.output
+        with scratch_folder(output) as scratch:
+            found = (self._cache.fetch(self._key(with_sidecar=x), scratch) for x in (False, True))
+            if (entry := next(filter(None, found), None)) is None:
+                return None
+            names, (model, *copies) = entry.record["sidecars"], entry.files
+            weights = {path.resolve() for path in self._sidecars}
+            check_replaceable(output, names, self._model, weights)
+            progress(f"Writing {output}")
+            sidecars = [c.rename(scratch / name) for c, name in zip(copies, names, strict=True)]
+            place(model, sidecars, output)
+        report = load_report(entry.record["report"])
+        report.before.path, report.after.path = self._recipe.document.model, str(output)
+        for step in report.steps:
+            step.cached = True
+        report.notes.insert(0, REUSED_NOTE)
+        return Result(None, report, output)
+
+    def keep(self, model: Path, sidecars: Sequence[Path], report: Report) -> None:
+        if self._digest_of_inputs() == self._inputs:  # or else it is unknown which were read
+            record = {"sidecars": [path.name for path in sidecars], "report": dump_report(report)}
+            key = self._key(with_sidecar=bool(sidecars))
+            self._cache.store(key, Entry(record, [model, *sidecars]))
+
+    def _key(self, *, with_sidecar: bool) -> str:
+        """A model holds its sidecar's name. Without one, it serves for any output of its kind."""
+        recipe = self._recipe
+        settings = recipe.document.model_dump(exclude=_NAMES)
+        name = recipe.sidecar_name if with_sidecar else None
+        return key_of("result", self._inputs, settings, recipe.output.suffix, name)
+
+    def _digest_of_inputs(self) -> str:
+        digests, data = self._cache.digests, self._recipe.data
+        model = [digests.file(path) for path in (self._model, *self._sidecars)]
+        if not isinstance(data, str | os.PathLike):
+            return digest_of(model)
+        samples = digests.tree(Path(os.path.expanduser(data)))  # noqa: PTH111 (Path's may raise)
+        return digest_of(model, samples, list(map(self._settings, _SETTINGS_FILES)))
+
+    def _settings(self, key: str) -> list[str | None]:
+        """Of every file that the readers of data may take for their tokenizer or preprocessor."""
+        file, name = _SETTINGS_FILES[key], getattr(self._recipe.document, key)
+        if name is None and self._is_remote:
+            return [str(self._model)]  # which names the repository's commit
+        if name is None:
+            paths = [folder / file for folder in self._model.absolute().parents[:2]]
+        elif name.startswith(hub.PREFIX):
+            paths = _downloaded(name, file)
+        else:
+            paths = [Path(name), Path(name, file)]
+        return [self._cache.digests.file(path) for path in paths]
+
+
+def _downloaded(name: str, file: str) -> list[Path]:
+    repository, _, revision = name.removeprefix(hub.PREFIX).rstrip("/").partition("@")
+    try:
+        if name.endswith(".json") or name.rstrip("/").count("/") > 3:
+            return [hub.HubFile.named(name).download()]
+        return [hub.HubFile(repository, revision or None, file).download()]
+    except InputError:  # which the reader reports, if the data needs this file
+        return []
+
+
+def _sidecar_locations(name: str, file: Path) -> list[str]:
+    """As the model writes them: a link among them may point elsewhere the next time."""
+    from qwright.graph import wire
+    from qwright.graph.load import open_model
+    from qwright.graph.parse import parse
+    from qwright.graph.walk import inline_only_tensors, proto_tensors
+
+    open_model(name)  # which refuses those that lie elsewhere, and fetches a hub's
+    proto = parse(file)
+    tensors = (*proto_tensors(proto), *inline_only_tensors(proto))
+    found = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return sorted(found - {wire.THIS_FILE})

@@ -1,0 +1,189 @@
+"""A recipe's steps. Their keys come from the verbs' signatures, and the verbs judge the values.
+
+So a verb's new option is a recipe's too, and a new verb needs only its line in `COMMANDS`.
+"""
+
+import functools
+import inspect
+import operator
+import os
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import pydantic
+
+import qwright
+from qwright.graph.load import ModelLike
+from qwright.graph.opset import OLDEST
+from qwright.pipeline.recipes.recipe import Recipe, blaming
+from qwright.pipeline.recipes.schema import Document, OneOrMore, Table, read_table, spelled
+from qwright.pipeline.result import Result
+from qwright.report import InputError, listed, unknown_name
+from qwright.runtime.data import DataLike
+from qwright.shapes import fix_dims
+from qwright.targets import target_named
+
+COMMANDS = {
+    "optimize": "optimize",
+    "quantize": "quantize",
+    "cast-io": "cast_io",
+    "shapes": "infer_shapes",
+}
+_OF_THE_RECIPE = Document.model_fields.keys() - {"target", "min_sqnr"}
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    command: str
+    options: Mapping[str, Any]  # by the verb's names, with its defaults
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return f"step {self.number} ({self.command})"
+
+    @property
+    def calibrates(self) -> bool:
+        """The other verbs read data only to verify."""
+        return self.command == "quantize"
+
+    @property
+    def dim(self) -> Mapping[str, int]:
+        return self.options.get("dim") or {}
+
+    @property
+    def min_sqnr(self) -> float | None:
+        return self.options.get("min_sqnr")
+
+    def call(
+        self, model: ModelLike, output: Path | None, data: DataLike | None, *, verify: bool = False
+    ) -> Result:
+        """A step with a bar of its own is always verified."""
+        verb, verify = _verb(self.command), verify or self.min_sqnr is not None
+        shared = {"data": data if verify or self.calibrates else None, "verify": verify}
+        taken = inspect.signature(verb).parameters
+        return verb(model, output, **self.options, **{k: shared[k] for k in shared if k in taken})
+
+
+def read_steps(recipe: Recipe) -> list[Step]:
+    """Raises for all that can be known to be wrong without the model."""
+    document, steps = recipe.document, []
+    if document.target is not None:
+        with blaming(f"{recipe.path}, key 'target'"):
+            target_named(document.target)
+    for number, given in enumerate(document.steps, 1):
+        with blaming(f"{recipe.path}, step {number}"):
+            command = _command(given)
+        with blaming(f"{recipe.path}, step {number} ({command})"):
+            step = _read_step(number, command, given, document.target)
+        _check_values(step, recipe)
+        steps.append(step)
+    return steps
+
+
+def settle_dims(step: Step, model: ir.Model) -> tuple[Step, list[str]]:
+    """Fix the step's dims in `model`. An optional step drops unknown ones, with a warning."""
+    kept: dict[str, int] = {}
+    warnings = []
+    for sizes in [{name: size} for name, size in step.dim.items()] if step.optional else [step.dim]:
+        try:
+            fix_dims(model, sizes)
+            kept |= sizes
+        except InputError as error:
+            if not (step.optional and str(error).startswith("There is no symbolic dim")):
+                raise
+            warnings.append(f"In {step}, a size was not fixed. {error}")
+    return replace(step, options={**step.options, "dim": kept}) if warnings else step, warnings
+
+
+def _verb(command: str) -> Callable[..., Result]:
+    return typing.cast(Callable[..., Result], getattr(qwright, COMMANDS[command]))
+
+
+def _command(given: Mapping[str, Any]) -> str:
+    if "command" not in given:
+        raise InputError(f"'command' is missing. Choose from: {listed(COMMANDS)}.")
+    if (command := str(given["command"]).replace("_", "-")) not in COMMANDS:
+        raise unknown_name("command", str(given["command"]), COMMANDS)
+    return command
+
+
+def _read_step(number: int, command: str, given: Mapping[str, Any], target: str | None) -> Step:
+    for key in given:
+        if key.replace("-", "_") in _OF_THE_RECIPE:
+            raise InputError(f"'{key}' is for the whole recipe. Move it above the first table.")
+    options = dict(read_table(_table_of(command), given))
+    if target is not None and "target" in options and "target" not in given:
+        options["target"] = target
+    del options["command"]
+    optional = options.pop("optional")
+    return Step(number, command, options, optional)
+
+
+@functools.cache
+def _table_of(command: str) -> type[Table]:
+    verb = _verb(command)
+    hints = typing.get_type_hints(verb)
+    fields: dict[str, Any] = {
+        name: (_as_written(hints[name]), parameter.default)
+        for name, parameter in inspect.signature(verb).parameters.items()
+        if name not in _OF_THE_RECIPE
+    }
+    return pydantic.create_model(
+        command, __base__=Table, command=(str, ...), optional=(bool, False), **fields
+    )
+
+
+def _as_written(hint: Any) -> Any:
+    """The type that TOML gives for a parameter. It has no None, and a list may be one item."""
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    choices = typing.get_args(hint) if is_union else (hint,)
+    for choice in choices:
+        if typing.get_origin(choice) is Mapping:
+            return types.GenericAlias(dict, typing.get_args(choice))
+        if typing.get_origin(choice) in (Iterable, Sequence):
+            return OneOrMore[typing.get_args(choice)[0]]  # type: ignore[misc]
+    plain = [choice for choice in choices if choice in (str, int, float, bool)]
+    return functools.reduce(operator.or_, plain)
+
+
+class _Accepted(Exception):
+    pass
+
+
+class _NoModel(os.PathLike[str]):
+    """A verb checks its options before it opens the model. This stops it there."""
+
+    def __fspath__(self) -> str:
+        raise _Accepted
+
+
+def _check_values(step: Step, recipe: Recipe) -> None:
+    def complaint(without: str | None = None) -> str | None:
+        options = {name: value for name, value in step.options.items() if name != without}
+        try:
+            replace(step, options=options).call(_NoModel(), None, recipe.data)
+        except _Accepted:
+            return _beyond_the_verb(options)
+        except InputError as error:
+            return str(error)
+        raise AssertionError(f"{step} did not open its model")
+
+    if (found := complaint()) is not None:
+        keys = [f"'{spelled(name)}'" for name in step.options if complaint(name) != found]
+        where = f", key{'s' * (len(keys) > 1)} {' and '.join(keys)}" if keys else ""
+        raise InputError(f"{recipe.path}, {step}{where}: {found}")
+
+
+def _beyond_the_verb(options: Mapping[str, Any]) -> str | None:
+    """`optimize` sees this only with the model in hand."""
+    newest, opset = onnx.defs.onnx_opset_version(), options.get("opset")
+    if opset is None or OLDEST <= opset <= newest:
+        return None
+    return f"There is no opset {opset} to convert to. Choose {OLDEST} to {newest}."
