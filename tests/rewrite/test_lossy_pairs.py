@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qwright
-from qwright.graph.qdq import Boundary
+from qwright.graph.qdq import QuantBoundary
 from qwright.report import VerificationError
 from tests.rewrite import qdq
 from tests.rewrite.qdq import CONTRIB, check, check_declines, optimize_twice, outline
@@ -176,7 +176,7 @@ def test_integer_io_on_traps(name, changed):
 
 
 def test_wrong_parameters_fail_verification(monkeypatch):
-    convert = Boundary.convert
-    monkeypatch.setattr(Boundary, "convert", lambda self, array: convert(self, array) + 1)
+    convert = QuantBoundary.convert
+    monkeypatch.setattr(QuantBoundary, "convert", lambda self, array: convert(self, array) + 1)
     with pytest.raises(VerificationError, match=f"leave out --allow {IO}"):
         qwright.optimize(build(SINE), allow=IO)

@@ -1,12 +1,11 @@
 """What a QuantizeLinear or DequantizeLinear node says, with all that it leaves implied."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.boundary import Boundary
 from qwright.graph.constants import constant
 from qwright.graph.operators import Q, attribute, operand
 from qwright.kernels.formats import E8M0, FLOAT32, Array, DType
@@ -14,26 +13,20 @@ from qwright.kernels.params import QuantParams
 
 
 @dataclass(frozen=True)
-class Boundary:
+class QuantBoundary(Boundary):
     """A Q that has left an input, or a DQ an output. The model's caller now does its work."""
 
-    name: str
-    is_input: bool
     params: QuantParams
     arithmetic: DType
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType.from_numpy(self.params.storage)
 
     def convert(self, array: Array) -> Array:
         if self.is_input:
             return self.params.quantize(array, precision=self.arithmetic)
         return self.params.dequantize(array, self.arithmetic)
-
-
-def across(
-    values: Mapping[str, Any], boundaries: Iterable[Boundary], *, inputs: bool
-) -> dict[str, Any]:
-    """A float feed as the model now takes it, or its outputs in float again."""
-    edges = [edge for edge in boundaries if edge.is_input == inputs]
-    return {**values, **{edge.name: edge.convert(values[edge.name]) for edge in edges}}
 
 
 def quant_params(node: ir.Node, dtype: ir.DataType | None, rank: int | None) -> QuantParams | None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qwright.graph.collector import collector_paused
 from qwright.graph.operators import operator
-from qwright.graph.qdq import Boundary
+from qwright.graph.qdq import QuantBoundary
 from qwright.graph.walk import all_graphs, all_nodes, label
 from qwright.report import Change, Decline, Fidelity
 from qwright.rewrite.editor import Editor
@@ -24,7 +24,7 @@ class History:
 
     fired: list[Rule] = field(default_factory=list)
     declined: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
-    boundaries: list[Boundary] = field(default_factory=list)
+    boundaries: list[QuantBoundary] = field(default_factory=list)
     settled: bool = False
 
     def promise(self) -> Fidelity:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.boundary import across, retyped_boundaries
 from qwright.graph.operators import Functions, nodes_run_by, operator
 from qwright.graph.randomness import random_values
 from qwright.graph.save import Draft
@@ -27,7 +28,8 @@ def judge_rewritten(
     """The tensors that fall short, and those that cannot be judged for a quantizer inside them."""
     before, after = original.model(), result.model()
     old = {value.name: value for value in values_of(before.graph)}
-    chance = random_values(after)
+    chance, edges = random_values(after), retyped_boundaries(before, after)
+    retyped = {edge.name for edge in edges}  # judged in the original's types, and never fed
     cuts = [
         value
         for value in values_of(after.graph)
@@ -44,11 +46,11 @@ def judge_rewritten(
     for feed in feeds:
         expected = run_original(feed)
         if run_result is None:
-            forced = _cut(
-                after, [v for v in cuts if isinstance(expected[str(v.name)], np.ndarray)], expected
-            )
+            tensors = [v for v in cuts if isinstance(expected[str(v.name)], np.ndarray)]
+            forced = _cut(after, [v for v in tensors if v.name not in retyped], expected)
             run_result = _session(after, scratch / "cut.onnx").run
-        found = run_result({**feed, **{input_: expected[name] for name, input_ in forced.items()}})
+        upstream = {input_: expected[name] for name, input_ in forced.items()}
+        found = across(run_result(across(feed, edges, inputs=True) | upstream), edges, inputs=False)
         for name, meter in meters.items():
             if name in found:
                 meter.add(expected[name], found[name])

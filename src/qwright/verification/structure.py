@@ -1,9 +1,12 @@
 """Checks that need no run: the ONNX checker, and the model's interface."""
 
+from collections.abc import Sequence
+
 import onnx
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
+from qwright.graph.boundary import Boundary
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton, set_location
 from qwright.graph.walk import proto_bodies, proto_tensors
@@ -23,7 +26,7 @@ def checker_complaint(skeleton: Skeleton, *, full: bool) -> str | None:
 
 def check_structure(original: Skeleton, draft: Draft) -> tuple[str | None, str | None]:
     """A failure, and a note. The result must pass as much of the checker as the original does."""
-    note, result, retyped = None, draft.skeleton, {edge.name for edge in draft.boundaries}
+    note, result = None, draft.skeleton
     for full in (True, False):
         complaint = checker_complaint(result, full=full)
         if complaint is None:
@@ -32,20 +35,20 @@ def check_structure(original: Skeleton, draft: Draft) -> tuple[str | None, str |
         if inherited is None:
             return f"the ONNX checker rejects the result: {complaint}", None
         note = f"The ONNX checker rejects the original, and so the result: {inherited}."
-    if _interface(original.proto, retyped) != _interface(result.proto, retyped):
+    if _interface(original.proto, draft.boundaries) != _interface(result.proto):
         return "the result's inputs or outputs differ from the original's", note
     return None, note
 
 
-def _interface(model: onnx.ModelProto, retyped: set[str]) -> list[list[tuple[str, int]]]:
+def _interface(
+    model: onnx.ModelProto, boundaries: Sequence[Boundary] = ()
+) -> list[list[tuple[str, int]]]:
     """What a caller must give and will get. An input with a default is not among them."""
     defaults = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in defaults]
+    retyped = {edge.name: int(edge.dtype) for edge in boundaries}
     return [
-        [
-            (value.name, value.type.tensor_type.elem_type * (value.name not in retyped))
-            for value in values
-        ]
+        [(v.name, retyped.get(v.name, v.type.tensor_type.elem_type)) for v in values]
         for values in (inputs, model.graph.output)
     ]
 

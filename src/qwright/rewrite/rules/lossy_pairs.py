@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import is_weight
 from qwright.graph.operators import DQ, MOVES_DATA, Q, operator, producer, required
-from qwright.graph.qdq import Boundary, arithmetic_type, division_type
+from qwright.graph.qdq import QuantBoundary, arithmetic_type, division_type
 from qwright.kernels.formats import FLOAT64
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
@@ -114,7 +114,7 @@ def integer_io(node: ir.Node, edit: Editor) -> Outcome:
         return Declined("a caller can be given one scale or one for each channel, but not blocks")
     if not is_input:
         edit.give_codes(
-            node, Boundary(str(value.name), False, params, arithmetic_type(node, params))
+            node, QuantBoundary(str(value.name), False, params, arithmetic_type(node, params))
         )
         return None
     precision = division_type(node, params, edit.opset)
@@ -126,5 +126,5 @@ def integer_io(node: ir.Node, edit: Editor) -> Outcome:
     )
     if value.is_initializer() or value.is_graph_output() or not twins:
         return Declined("the input is also used in float, or with other parameters")
-    edit.take_codes(value, Boundary(str(value.name), True, params, precision))
+    edit.take_codes(value, QuantBoundary(str(value.name), True, params, precision))
     return None

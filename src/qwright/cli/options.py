@@ -1,0 +1,75 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qwright.report import InputError
+
+MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Output = Annotated[
+    str,
+    typer.Option("--output", "-o", metavar="OUT", help="The file to write."),
+]
+Target = Annotated[
+    str,
+    typer.Option(
+        "--target", metavar="T", help="onnx (any runtime) or cpu (ONNX Runtime on a CPU)."
+    ),
+]
+Data = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Real inputs: arrays, a folder of images, or lines of text."),
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For text: a tokenizer.json or a hub repository.")
+]
+Preprocessor = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="For images: a preprocessor_config.json or a hub repository."
+    ),
+]
+PerChannel = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="For images, on pixels scaled to 0..1.")
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
+]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+ReportFile = Annotated[
+    Path | None, typer.Option("--report", metavar="FILE", help="Also save the report as JSON.")
+]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every detail.")]
+
+
+def sizes(settings: list[str] | None) -> dict[str, int]:
+    """A symbol's name may itself hold `=`."""
+    sizes: dict[str, int] = {}
+    for setting in settings or ():
+        name, _, size = (part.strip() for part in setting.rpartition("="))
+        if not (name and size.isdecimal()) or sizes.setdefault(name, int(size)) != int(size):
+            raise InputError(f"--dim {setting} must be NAME=N, once for each name, as in batch=1.")
+    return sizes
+
+
+def data_options(
+    tokenizer: str | None, preprocessor: str | None, mean: str | None, std: str | None
+) -> dict[str, Any]:
+    try:
+        numbers = [
+            None if text is None else [float(x) for x in text.split(",")] for text in (mean, std)
+        ]
+    except ValueError as error:
+        raise InputError("--mean and --std take numbers between commas: 0.5,0.5,0.5.") from error
+    return {
+        "tokenizer": tokenizer,
+        "preprocessor": preprocessor,
+        "mean": numbers[0],
+        "std": numbers[1],
+    }
