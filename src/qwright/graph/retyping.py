@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import attribute
 from qwright.graph.weights import deferred
+from qwright.kernels.formats import Array
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 # Without the attribute, these give float32 whatever they read.
@@ -13,7 +15,11 @@ _IMPLIED_FLOAT = {"SequenceEmpty": "dtype"}
 
 
 def converted(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    return deferred(lambda: tensor.numpy().astype(dtype.numpy()), dtype, tensor.shape.numpy())
+    def rounded() -> Array:
+        with np.errstate(over="ignore"):  # a Clip's bound may become infinite
+            return tensor.numpy().astype(dtype.numpy())
+
+    return deferred(rounded, dtype, tensor.shape.numpy())
 
 
 def with_element(declared: Any, dtype: ir.DataType) -> Any:

@@ -47,6 +47,7 @@ _AFTER = (
 )
 _BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
 _AFTER_HALVES = ("merge-casts", "remove-no-op")
+_CAST_OPSET = 13  # for a model that has no standard operator yet
 _BFLOAT16_OPSET = 22  # from which nearly every operator takes it
 _SIZED_SAMPLES = {"low": 4, "normal": 16, "high": 256}
 
@@ -91,6 +92,7 @@ class Conversion:
         if job.model.functions:
             job.model = InlinePass()(job.model).model
             self.notes.append("Local functions were inlined, since each call may need other types.")
+        job.model.opset_imports.setdefault("", _CAST_OPSET)
         if settings.half == ir.DataType.BFLOAT16:
             self._raise_opset(_BFLOAT16_OPSET, "bfloat16")
         self._warn_of_unused(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 
 NEVER = 10**24  # a cost that no cut pays
 
@@ -17,8 +17,12 @@ class Network:
             self._spare[tail][head] = self._spare[tail].get(head, 0) + cost
             self._spare[head].setdefault(tail, 0)
 
-    def link_all(self, members: Iterable[Hashable], cost: int) -> None:
+    def link_all(self, members: Collection[Hashable], cost: int) -> None:
         """It is paid once unless they all end up on one side."""
+        if len(members) <= 2:
+            for tail, head in itertools.permutations(members, 2):
+                self.link(tail, head, cost)
+            return
         some_with_source, some_with_sink = object(), object()
         self.link(some_with_source, some_with_sink, cost)
         for member in members:
@@ -27,13 +31,13 @@ class Network:
 
     def source_side(self, source: Hashable, sink: Hashable) -> set[Hashable]:
         """The smallest of the cheapest."""
-        while sink in (levels := self._levels(source)):
+        while sink in (levels := self._levels(source, sink)):
             self._saturate(source, sink, levels)
         return set(levels)
 
-    def _levels(self, source: Hashable) -> dict[Hashable, int]:
+    def _levels(self, source: Hashable, sink: Hashable) -> dict[Hashable, int]:
         levels, queue = {source: 0}, deque([source])
-        while queue:
+        while queue and sink not in levels:
             tail = queue.popleft()
             for head, spare in self._spare[tail].items():
                 if spare and head not in levels:

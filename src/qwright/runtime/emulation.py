@@ -10,20 +10,22 @@ from qwright.graph.names import Names
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.graph.retyping import cast_after, retype_attributes, with_element
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import graphs_under, proto_bodies, proto_tensors, values_of
+from qwright.graph.walk import graphs_under, proto_bodies, proto_tensors, subgraphs, values_of
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 TRUE_HALVES_NOTE = "The error was measured with every 16-bit tensor rounded, as a GPU has it."
 _FLOAT = ir.DataType.FLOAT
+_DRIFT = 0.02  # by which other edits move the share of 16-bit tensors in a mixed model
 
 
 def narrows(original: Skeleton, result: Skeleton) -> bool:
     """Whether the result computes in a 16-bit float what the original computes in float32."""
     if _stated_types(result).isdisjoint(HALVES):
         return False
-    return _share_of_halves(result) > _share_of_halves(original) + 0.02
+    before = _share_of_halves(original)
+    return _share_of_halves(result) > (before + _DRIFT if before else 0)
 
 
 def uses_bfloat16(skeleton: Skeleton) -> bool:
@@ -67,30 +69,46 @@ def rounding_twin(skeleton: Skeleton) -> Skeleton:
     shapes, names, main = Shapes(model), Names(model), model.graph
     halves = {v: dtype for v, dtype in element_types(model, shapes).items() if dtype in HALVES}
     tensors = {value for value in halves if shapes[value].kind is Kind.TENSOR}
+    packers = _packers(main, halves.keys() - tensors)
+    outer = {main, *(body for node in packers for body in subgraphs(node))}  # whose types stay
     for value, dtype in halves.items():
+        if packers and value not in tensors:
+            continue
         node, graph, uses = value.producer(), value.graph, value.uses()
         assert graph is not None
         narrow = value
-        is_given = node is None and (graph is main or value.is_initializer())
+        is_given = node in packers or (node is None and (graph in outer or value.is_initializer()))
         if not is_given and constant_tensor(value) is None:
             value.type = with_element(value.type, _FLOAT)
             if node is not None:
                 retype_attributes(node, dtype, _FLOAT)
             only_moves = node is None or operator(node) in MOVES_DATA
-            if value not in tensors or (only_moves and not value.is_graph_output()):
+            is_needed = value.is_graph_output() or not packers.isdisjoint(value.consumers())
+            if value not in tensors or (only_moves and not is_needed):
                 continue
             narrow = cast_after(value, dtype, names.fresh("rounded"))
         if value not in tensors:
             continue
         wide = cast_after(narrow, _FLOAT, names.fresh("widened"))
         for reader, index in uses:
-            reader.replace_input_with(index, wide)
+            reader.replace_input_with(index, narrow if reader in packers else wide)
         for index, output in enumerate(graph.outputs):
             if output is value:
-                graph.outputs[index] = narrow if graph is main else wide
+                graph.outputs[index] = narrow if graph in outer else wide
         if graph is main and narrow is not value and narrow.is_graph_output():
             narrow.name, value.name = value.name, names.fresh("exact")
     return Skeleton.of(model)
+
+
+def _packers(main: ir.Graph, containers: set[ir.Value]) -> set[ir.Node]:
+    """The nodes that fill and empty sequences and optionals, if these must stay in 16 bits.
+
+    No Cast can widen one that is an input or an output. They only move data, so nothing is hidden.
+    """
+    if containers.isdisjoint((*main.inputs, *main.outputs)):
+        return set()
+    near = (node for value in containers for node in (value.producer(), *value.consumers()))
+    return {node for node in near if node and operator(node) not in ("If", "Loop")}
 
 
 def _inlined(skeleton: Skeleton) -> ir.Model:

@@ -56,7 +56,8 @@ class HalfPlan:
         groups: dict[str, dict[str, None]] = defaultdict(dict)
         words = {"half": self.half.numpy().name, "whole": Limits.of(self.half).whole}
         for unit, node in self.wiring.nodes.items():
-            if (reason := self.in_float32.get(unit)) is not None:
+            reason = self.in_float32.get(unit)
+            if reason is not None and (reason, operator(node)) != (_FEWER_CASTS, "Cast"):
                 text = reason if unit in self.wiring.lacking else reason.format(**words)
                 groups[text][label(node)] = None
         ordered = sorted(groups.items(), key=lambda group: -len(group[1]))

@@ -20,6 +20,7 @@ Unit: TypeAlias = Hashable  # a node, or one of the values that an If, Loop or S
 INTERFACE, FIXED = "interface", "fixed"  # units that are always float32
 
 _READS_ANY_TYPE = ("Cast", "Shape", "Size")
+_ONLY_FLOAT32 = {*RANDOM_OPERATORS, "BitCast", "EyeLike"}  # runtimes lack the last in 16 bits
 # onnx has no schema for these. Each runs in float16, but for the inputs and outputs listed.
 _CONTRIB: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     "SimplifiedLayerNormalization": ((), (1,)),
@@ -108,8 +109,9 @@ class Wiring:
         # A quantizer's steps would move with its scale. Blocked weights' scales are made to fit.
         is_quantizer = name == Q or (name == DQ and not attribute(node, "block_size"))
         version = self._opsets.get(node.domain, 0)
-        is_known = onnx.defs.has(node.op_type, version, node.domain)
-        if is_quantizer or name in (*RANDOM_OPERATORS, "BitCast") or not is_known:
+        is_known = not node.domain and onnx.defs.has(node.op_type, version)
+        is_batched_scan = name == "Scan" and version < 9
+        if is_quantizer or is_batched_scan or name in _ONLY_FLOAT32 or not is_known:
             return set(), set()
         schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         wanted = f"({self._half.numpy().name})"
