@@ -15,6 +15,9 @@ from qwright.pipeline.result import Result
 from qwright.runtime.data import DataOptions
 
 _WAY_OUT = "Leave sensitive tensors out with 'keep' or 'match', or set another bar with 'min-sqnr'."
+_WORKFLOW_WAY_OUT = (
+    "Leave sensitive nodes out with nodes_to_exclude or node_block_list, or use --no-verify."
+)
 
 
 def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Result:
@@ -38,7 +41,7 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
         report.warnings[:0] = chain.warnings
         if whole is not None and report.verification.failure is None:
             whole.keep(draft.written(), draft.sidecars, report)
-        return job.deliver(draft, report, _WAY_OUT)
+        return job.deliver(draft, report, _WORKFLOW_WAY_OUT if recipe.is_workflow else _WAY_OUT)
 
 
 def _with_dims_settled(steps: list[Step], recipe: Recipe) -> tuple[list[Step], list[str]]:

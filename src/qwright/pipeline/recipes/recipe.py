@@ -31,6 +31,10 @@ class Recipe:
     notes: list[str]
 
     @property
+    def is_workflow(self) -> bool:
+        return _is_workflow(self.path)
+
+    @property
     def sidecar_name(self) -> str:
         return self.document.external_data.name or sidecar_of(self.output).name
 
@@ -72,6 +76,8 @@ def load_recipe(
         if data is None and document.data is not None:
             data = _existing("data", document.data, folder)
         if output is None and document.output is None:
+            if _is_workflow(path):
+                raise InputError("The result would replace the model. Add output_dir, or give -o.")
             raise InputError("'output' is missing. Add it, or give -o.")
         if document.min_sqnr is not None and not document.verify:
             raise InputError("'min-sqnr' needs verification on. Remove it, or verify.")

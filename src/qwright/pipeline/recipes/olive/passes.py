@@ -1,0 +1,317 @@
+"""Olive's passes and their options, from release 0.3 to 0.13, with what qwright does about each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from qwright.pipeline.recipes.olive import steps
+from qwright.pipeline.recipes.olive.options import (
+    Becomes,
+    Holds,
+    Json,
+    Option,
+    OwnWay,
+    Read,
+    Refused,
+    unread,
+)
+from qwright.targets import TARGETS
+
+Names = list[str]
+
+
+@dataclass(frozen=True)
+class Pass:
+    names: Sequence[str]
+    build: Callable[[steps.Call], list[Json]]
+    options: Sequence[Option]
+    own_way: str | None = None  # where qwright differs whatever the options
+
+
+def _same(*values: object) -> dict[object, object]:
+    return {value: value for value in values}
+
+
+EXTERNAL_DATA = (
+    Option("save_as_external_data", bool, False, Becomes("enabled")),
+    Option("external_data_name", str, None, Becomes("name")),
+    Option("size_threshold", NonNegativeInt, 1024, Becomes("size-threshold")),
+    Option("convert_attribute", bool, False, Becomes("attributes")),
+    Option(
+        "all_tensors_to_one_file",
+        bool,
+        True,
+        Becomes("one-file", notes={False: "the files are numbered, and not named for tensors"}),
+    ),
+)
+
+NO_EVALUATOR = OwnWay("no metric is computed and no goal is checked, but qwright verifies itself")
+OLIVE_ONLY = OwnWay("this concerns only how Olive runs")
+ONE_OUTPUT = OwnWay("only the last model is written, as model.onnx")
+ONLY_DATA = OwnWay("samples come only from --data")
+OF_EVERY_PASS = (
+    *unread("evaluator", NO_EVALUATOR),
+    *unread("output_name", ONE_OUTPUT),
+    *unread("user_script script_dir", OwnWay("no script is run")),
+    *unread("host clean_run_cache disable_search", OLIVE_ONLY),
+)
+
+_NUMERIC = [code for code in range(1, 29) if code not in (8, 14, 15)]  # no strings, none complex
+_CAST_IO = (
+    Option("name_pattern", str | None, "logits", Becomes("match")),
+    Option("source_dtype", int, 10, Becomes("from", _same(*_NUMERIC))),
+    Option("target_dtype", int, 1, Becomes("to", _same(*_NUMERIC))),
+)
+
+_UNCLIPPED = OwnWay("qwright clamps only masks, and leaves what else does not fit in float32")
+_OWN_SHAPES = "qwright always infers shapes, in its own way"
+_FLOAT16 = (
+    Option("keep_io_types", bool | Names, False, Read("`cast-io` for all that it does not keep")),
+    Option("op_block_list", Names, None, Read("`keep`")),
+    Option("node_block_list", Names, None, Read("`keep`")),
+    Option("op_include_list", Names, None, Read("`keep` for the others")),
+    Option("node_include_list", Names, None, Read("`keep` for the others")),
+    Option("min_positive_val", float, 1e-7, _UNCLIPPED),
+    Option("max_finite_val", float, 1e4, _UNCLIPPED),
+    Option("use_symbolic_shape_infer", bool, True, OwnWay(_OWN_SHAPES, [True])),
+    Option("disable_shape_infer", bool, False, OwnWay(_OWN_SHAPES, [False])),
+)
+
+_OWN_RULES = OwnWay("qwright's own rules run all the same", [True])
+_PEEPHOLE = (
+    Option("fuse_reshape_operations", bool, True, Read("false skips `merge-reshapes`")),
+    Option("onnxscript_optimize", bool, True, _OWN_RULES),
+    Option("onnxoptimizer_optimize", bool, True, _OWN_RULES),
+    Option(
+        "cast_chain_elimination",
+        bool,
+        False,
+        OwnWay("Casts are merged only where no value changes", [False]),
+    ),
+    Option(
+        "fix_com_microsoft_opset",
+        bool,
+        False,
+        Refused("qwright needs a model that imports its own opsets", [False]),
+    ),
+)
+
+_PREPROCESS = (
+    Option("skip_optimization", bool, False, Read("true gives `shapes` for `optimize`")),
+    Option("skip_onnx_shape", bool, False, OwnWay(_OWN_SHAPES, [False])),
+    Option("skip_symbolic_shape", bool, False, OwnWay(_OWN_SHAPES, [False])),
+)
+
+_OPSET = Annotated[int, Field(ge=7, le=steps.NEWEST_OPSET)]
+
+_FIXED_SHAPE = (
+    Option("dim_param", Names, None, Read("the names in `dim`")),
+    Option("dim_value", list[NonNegativeInt], None, Read("their sizes")),
+    Option("input_name", Names, None, Read("`dim`, for each dim of these inputs that varies")),
+    Option("input_shape", list[list[PositiveInt]], None, Read("their sizes")),
+)
+
+_DATA = (
+    Option("data_config", str | Json, None, Read("`--data` stands in for it")),
+    *unread("dataloader_func dataloader_func_kwargs data_dir batch_size", ONLY_DATA),
+)
+_EXCLUDE = Option("nodes_to_exclude", Names, None, Read("`keep`"))
+
+_SIGNED = "weights are symmetric int8"
+_OWN_PLAN = "qwright plans for itself which tensors are quantized"
+_SYMMETRY = (
+    Option(
+        "activation_symmetric",
+        bool,
+        False,
+        Refused("qwright's activations have zero points", [False]),
+        ["ActivationSymmetric"],
+    ),
+    Option("weight_symmetric", bool, None, OwnWay(_SIGNED, [True]), ["WeightSymmetric"]),
+)
+_SWITCHES = (  # options of their own in older releases
+    Option("EnableSubgraph", bool, None, OwnWay("subgraphs are quantized too", [True])),
+    Option("MatMulConstBOnly", bool, None, OwnWay("only weights' products are quantized", [True])),
+    Option("ForceQuantizeNoInputCheck", bool, False, OwnWay(_OWN_PLAN, [False])),
+    Option("extra.Sigmoid.nnapi", bool, False, Refused("qwright has no NNAPI target", [False])),
+)
+_RANGE_OVERRIDES = (
+    Option(
+        "min_real_range",
+        float,
+        None,
+        Refused("qwright sets no least range"),
+        ["MinimumRealRange"],
+    ),
+    Option(
+        "tensor_quant_overrides",
+        Json,
+        None,
+        Refused("qwright takes no parameters for single tensors"),
+        ["TensorQuantOverrides"],
+    ),
+)
+_EXTRA = (
+    *_SYMMETRY,
+    *_SWITCHES,
+    *_RANGE_OVERRIDES,
+    *unread("CalibMaxIntermediateOutputs CalibStridedMinMax", OwnWay("qwright bounds its memory")),
+)
+INT8 = (
+    Option("quant_mode", str, None, Read("chooses the pass", ["static", "dynamic"])),
+    Option(
+        "precision",
+        str,
+        "int8",
+        Becomes(
+            "to",
+            dict.fromkeys(["int8", "QInt8", "uint8", "QUInt8"], "int8"),
+            dict.fromkeys(["uint8", "QUInt8"], _SIGNED),
+        ),
+        ["weight_type"],
+    ),
+    Option("reduce_range", bool, False, Becomes("reduce-range")),
+    Option("op_types_to_quantize", Names, None, Read("`keep` for the others")),
+    Option("op_types_to_exclude", Names, None, Read("`keep`")),
+    Option("nodes_to_quantize", Names, None, Read("`keep` for the others")),
+    _EXCLUDE,
+    Option("per_channel", bool, False, OwnWay("each output channel has its own scale", [True])),
+    Option("quant_preprocess", bool, True, OwnWay("qwright prepares the model anyway", [True])),
+    Option("append_first_op_types_to_quantize_list", bool, False, OwnWay(_OWN_PLAN, [False])),
+    *_SYMMETRY,
+    *_SWITCHES,
+    Option("extra_options", Json, None, Holds(_EXTRA)),
+)
+STATIC = (
+    *_DATA,
+    Option(
+        "activation_type",
+        str,
+        "int8",
+        Becomes(
+            "activations",
+            _same("int8", "uint8", "int16", "uint16")
+            | {"QInt8": "int8", "QUInt8": "uint8", "QInt16": "int16", "QUInt16": "uint16"},
+        ),
+    ),
+    Option(
+        "calibrate_method",
+        str,
+        "MinMax",
+        Becomes(
+            "calibration",
+            {"MinMax": "minmax", "Percentile": "percentile", "Entropy": "search"},
+            {"Entropy": "qwright searches for the range with the least error instead"},
+        ),
+    ),
+    Option("quant_format", str, "QDQ", OwnWay("qwright writes QDQ, which runtimes fuse", ["QDQ"])),
+    Option("prepare_qnn_config", bool, False, Read("chooses a [target](#targets)")),
+    Option("prepare_qdq_config", bool, True, OwnWay(_OWN_PLAN)),
+    Option(
+        "calibration_providers",
+        list[Any],
+        None,
+        OwnWay("qwright calibrates on the CPU", [["CPUExecutionProvider"]]),
+    ),
+    Option("qnn_extra_options", Json, None, Refused("qwright has none of these")),
+    *_RANGE_OVERRIDES,
+)
+_UNUSED = OwnWay("dynamic quantization has no use for this")
+_NOT_STATIC = [replace(option, default=None, treatment=_UNUSED) for option in STATIC]
+
+STATIC_PASS = Pass(
+    ["OnnxStaticQuantization", "OnnxQuantization"],
+    steps.static_int8,
+    (*INT8, *STATIC),
+    "only the input of a MatMul is quantized, and operators between convolutions stay on codes",
+)
+DYNAMIC_PASS = Pass(
+    ["OnnxDynamicQuantization"],
+    steps.dynamic_int8,
+    (*INT8, *_NOT_STATIC),
+    "convolutions stay in float, which is faster",
+)
+BY_QUANT_MODE = {"static": STATIC_PASS, "dynamic": DYNAMIC_PASS}
+
+
+def _block_size(default: int) -> Option:
+    sizes = _same(*TARGETS["cpu"].block_sizes)
+    return Option("block_size", int, default, Becomes("block-size", sizes))
+
+
+_OWN_ROUNDING = "qwright rounds in its own way"
+_BLOCKED = f"{_OWN_ROUNDING}, takes a Gemm for a MatMul, and may give a few weights more bits"
+_ACCURACY = Option("accuracy_level", int, 0, Becomes("accuracy-level", _same(*range(5))))
+_AXIS = Option("axis", int, 0, OwnWay("blocks lie along the inner axis", [0]))
+_BITS = Option("bits", int, 4, Becomes("to", {2: "int2", 4: "int4", 8: "int8"}))
+_INCLUDE = Option("nodes_to_include", Names, None, Read("`keep` for the others"))
+_SYMMETRIC = Option("is_symmetric", bool, True, Becomes("symmetric"))
+_OF_AN_ALGORITHM = (
+    _block_size(32),
+    _SYMMETRIC,
+    _ACCURACY,
+    Option("op_types_to_quantize", Names, None, Read("`keep` for the others; by default, MatMul")),
+    Option(
+        "quant_axes",
+        dict[str, int],
+        None,
+        Refused(
+            "blocks lie along a MatMul's axis 0 and a Gather's axis 1",
+            [{"MatMul": 0}, {"Gather": 1}, {"MatMul": 0, "Gather": 1}],
+        ),
+    ),
+)
+_TUNING = unread("percdamp actorder mse perchannel ratios axis", OwnWay(_OWN_ROUNDING))
+_MATMUL_4_BITS = (
+    *_OF_AN_ALGORITHM,
+    _EXCLUDE,
+    Option("nodes_to_include", Names, None, Read("these too, whatever their operator")),
+    Option("algorithm", str, None, Read("GPTQ needs `--data`", ["DEFAULT", "RTN", "HQQ", "GPTQ"])),
+    Option(
+        "weight_only_quant_configs",
+        Json,
+        None,
+        Holds((*_OF_AN_ALGORITHM, _BITS, *_TUNING), wins=True),
+    ),
+    *_DATA,
+)
+_PER_NODE = Option(
+    "customized_weight_config", Json, None, Refused("qwright takes no settings for single nodes")
+)
+
+PASSES = (
+    Pass(["OnnxIODataTypeConverter", "OnnxIOFloat16ToFloat32"], steps.cast_io, _CAST_IO),
+    Pass(["OnnxFloatToFloat16"], steps.float16, _FLOAT16),
+    Pass(["OnnxPeepholeOptimizer", "OnnxModelOptimizer"], steps.simplify, _PEEPHOLE),
+    Pass(["OnnxQuantizationPreprocess"], steps.preprocess, _PREPROCESS),
+    Pass(
+        ["OnnxOpVersionConversion"],
+        steps.convert_opset,
+        [Option("target_opset", _OPSET, None, Read(f"`opset`; by default {steps.NEWEST_OPSET}"))],
+        "qwright's default rules run as well",
+    ),
+    Pass(["DynamicToFixedShape"], steps.fix_shapes, _FIXED_SHAPE),
+    DYNAMIC_PASS,
+    STATIC_PASS,
+    Pass(["OnnxMatMul4Quantizer"], steps.matmul_4_bits, _MATMUL_4_BITS, _BLOCKED),
+    Pass(
+        ["OnnxBlockWiseRtnQuantization"],
+        steps.blocked_products_and_tables,
+        (_BITS, _block_size(128), _SYMMETRIC, _ACCURACY, _AXIS, _EXCLUDE, _INCLUDE),
+        _BLOCKED,
+    ),
+    Pass(
+        ["OnnxHqqQuantization"],
+        steps.blocked_products,
+        (_block_size(128), _ACCURACY, _AXIS, _EXCLUDE, _INCLUDE),
+        _BLOCKED,
+    ),
+    Pass(
+        ["OnnxKQuantQuantization"],
+        steps.blocked_products,
+        (_BITS, _block_size(32), _ACCURACY, _EXCLUDE, _PER_NODE),
+        _BLOCKED,
+    ),
+)
