@@ -1,0 +1,58 @@
+"""`Target`: all that the planner, the rules and the checker know of one place to run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from qwright.targets.costs import ElementCosts, Scheme
+from qwright.targets.rows import Limit, Row
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    checked_against: str
+    # The time that an operator takes in each scheme that runs, as a share of its time in float.
+    costs: Mapping[tuple[str, Scheme], float]
+    element_costs: ElementCosts = ElementCosts()
+    # Integer kernels take uint8 activations; int8 ones leave an operator in float.
+    wants_unsigned_activations: bool = False
+    # A node is only fused with DQ nodes that nothing else reads.
+    wants_node_units: bool = False
+    # The largest sum of two neighbouring int8 weights that every kernel multiplies without
+    # overflow. x86 without VNNI adds uint8 x int8 products in pairs, and saturates at 16 bits.
+    weight_pair_limit: int | None = None
+    # It runs MatMulNBits and GatherBlockQuantized. Without them, a blocked DQ gives the weight.
+    has_block_kernels: bool = False
+    block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
+    # Of MatMulNBits: 4 lets it quantize its input to int8, a block at a time.
+    accuracy_level: int = 4
+    halves: tuple[str, ...] = ("fp16",)
+    # By `graph.operators.operator`'s names.
+    operators: Mapping[str, Row] = field(default_factory=dict)
+    limits: tuple[Limit, ...] = ()  # on every operator
+    # It takes what has a row, and leaves the rest to the CPU. Any other target runs every node.
+    partitions: bool = False
+    needs_fixed_shapes: bool = False
+    # It compiles a node unit as one integer operator, and has no use for any other Q or DQ.
+    quantizes_every_tensor: bool = False
+    # The runtime turns a node unit into an integer kernel before it runs the model.
+    fuses_node_units: bool = False
+    max_rank: int | None = None
+    largest_file: int | None = None  # bytes
+    largest_buffer: int | None = None
+    needs_fixed_shapes: bool = False
+    quantizes_every_tensor: bool = False
+    max_rank: int | None = None
+
+    def runs_faster(self, operator: str, scheme: Scheme) -> bool:
+        return self.costs.get((operator, scheme), float("inf")) <= 1
+
+    def takes(self, operator: str, dtype: str) -> bool:
+        """Whether it runs the operator on plain tensors of this type."""
+        row = self.operators.get(operator)
+        return not self.partitions or (row is not None and dtype in row.types)
+
+    def codes_for(self, operator: str) -> frozenset[str]:
+        """The types of activation codes in which it runs the operator as a node unit."""
+        row = self.operators.get(operator)
+        return row.codes if row else frozenset()
