@@ -13,7 +13,7 @@ class Target:
     checked_against: str
     # The time that an operator takes in each scheme that runs, as a share of its time in float.
     costs: Mapping[tuple[str, Scheme], float]
-    element_costs: ElementCosts = ElementCosts()
+    element_costs: ElementCosts = field(default_factory=ElementCosts)
     # Integer kernels take uint8 activations; int8 ones leave an operator in float.
     wants_unsigned_activations: bool = False
     # A node is only fused with DQ nodes that nothing else reads.
@@ -40,9 +40,14 @@ class Target:
     max_rank: int | None = None
     largest_file: int | None = None  # bytes
     largest_buffer: int | None = None
-    needs_fixed_shapes: bool = False
-    quantizes_every_tensor: bool = False
-    max_rank: int | None = None
+    # Its float16 products round their running sum, and lose too much past this many terms.
+    longest_half_sum: int | None = None
+    # It multiplies no integers, so int8 can only mean blocked weights.
+    quantizes_only_weights: bool = False
+    # `quantize` applies the rules first, at an opset in which norms fuse.
+    wants_simple_graph: bool = False
+    # GatherBlockQuantized refuses 4-bit zero points that end in the middle of a byte.
+    wants_whole_zero_point_bytes: bool = False
 
     def runs_faster(self, operator: str, scheme: Scheme) -> bool:
         return self.costs.get((operator, scheme), float("inf")) <= 1
