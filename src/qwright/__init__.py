@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qwright import kernels
-    from qwright.pipeline import Result, cast_io, compare, infer_shapes, optimize, quantize, run
+    from qwright.pipeline import (
+        Result,
+        cast_io,
+        check,
+        compare,
+        infer_shapes,
+        optimize,
+        quantize,
+        run,
+    )
     from qwright.report import InputError, QwrightError, Report, VerificationError
 
 __version__ = "0.1.0"
@@ -17,6 +26,7 @@ __all__ = [
     "Result",
     "VerificationError",
     "cast_io",
+    "check",
     "compare",
     "infer_shapes",
     "kernels",

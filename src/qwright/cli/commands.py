@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 import qwright
-from qwright.cli import recipes
+from qwright.cli import checking, recipes
 from qwright.cli.options import (
     MODEL_HELP,
     Data,
@@ -19,12 +19,15 @@ from qwright.cli.options import (
     NoVerify,
     Output,
     PerChannel,
+    Precompile,
     Preprocessor,
     Quiet,
     ReportFile,
+    Soc,
     Target,
     Tokenizer,
     Verbose,
+    VerifyOn,
     data_options,
     sizes,
 )
@@ -91,6 +94,9 @@ def optimize(
     mean: PerChannel = None,
     std: PerChannel = None,
     no_verify: NoVerify = False,
+    verify_on: VerifyOn = "cpu",
+    precompile: Precompile = False,
+    soc: Soc = None,
     json: Json = False,
     report: ReportFile = None,
     quiet: Quiet = False,
@@ -110,6 +116,9 @@ def optimize(
                 data=data,
                 **data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
+                verify_on=verify_on,
+                precompile=precompile,
+                soc=soc,
             ).report
         )
     )
@@ -135,8 +144,8 @@ def quantize(
     mean: PerChannel = None,
     std: PerChannel = None,
     activations: Annotated[
-        str, typer.Option(metavar="TYPE", help="uint8, int8, uint16 or int16.")
-    ] = "uint8",
+        str | None, typer.Option(metavar="TYPE", help="uint8, int8, uint16 or int16.")
+    ] = None,
     ranges: Annotated[
         str | None,
         typer.Option(
@@ -164,6 +173,9 @@ def quantize(
         int | None, typer.Option(metavar="N", help="Of MatMulNBits: 1 is float32, 4 is int8.")
     ] = None,
     no_verify: NoVerify = False,
+    verify_on: VerifyOn = "cpu",
+    precompile: Precompile = False,
+    soc: Soc = None,
     json: Json = False,
     report: ReportFile = None,
     quiet: Quiet = False,
@@ -192,6 +204,9 @@ def quantize(
                 symmetric=symmetric,
                 accuracy_level=accuracy_level,
                 verify=not no_verify,
+                verify_on=verify_on,
+                precompile=precompile,
+                soc=soc,
             ).report
         )
     )
@@ -256,10 +271,15 @@ def shapes(
     )
 
 
+app.command()(checking.check)
+
+
 @app.command()
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
     b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
+    target: Target = "cpu",
+    verify_on: VerifyOn = "cpu",
     data: Data = None,
     tokenizer: Tokenizer = None,
     preprocessor: Preprocessor = None,
@@ -273,7 +293,12 @@ def compare(
     """Show two models' size, error and latency side by side."""
     Presentation(json, report, quiet, verbose, [a, b, data]).run(
         lambda: qwright.compare(
-            a, b, data=data, **data_options(tokenizer, preprocessor, mean, std)
+            a,
+            b,
+            data=data,
+            **data_options(tokenizer, preprocessor, mean, std),
+            target=target,
+            verify_on=verify_on,
         )
     )
 

@@ -16,7 +16,7 @@ Output = Annotated[
 Target = Annotated[
     str,
     typer.Option(
-        "--target", metavar="T", help="onnx (any runtime) or cpu (ONNX Runtime on a CPU)."
+        "--target", metavar="T", help="onnx (any runtime), cpu (ONNX Runtime), qnn or webgpu."
     ),
 ]
 Data = Annotated[
@@ -40,6 +40,15 @@ Dims = Annotated[
     typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
 ]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
+VerifyOn = Annotated[
+    str, typer.Option(metavar="WHERE", help="cpu, or target: on the qnn or webgpu back end.")
+]
+Precompile = Annotated[
+    bool, typer.Option("--precompile", help="For qnn: write the compiled context binary.")
+]
+Soc = Annotated[
+    str | None, typer.Option("--soc", metavar="MODEL", help="For qnn: the chip, such as SM8650.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 ReportFile = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Also save the report as JSON.")

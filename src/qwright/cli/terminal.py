@@ -9,8 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from qwright.cli.check_view import check_parts
 from qwright.cli.text import console, printable, table
 from qwright.report import (
+    BackendRun,
     Fidelity,
     InterfaceChange,
     OutputError,
@@ -51,6 +53,8 @@ def _parts(report: Report, rows: int | None) -> Iterator[RenderableType]:
     if report.shapes is not None:
         yield from _shapes(report.shapes, rows)
         yield from _notes(report, rows)
+    elif report.command == "check" and report.check is not None:
+        yield from check_parts(report.check, str(report.target), rows)
     else:
         yield from _outcome(report, rows)
     if report.command != "compare" and report.after.path is not None:
@@ -109,7 +113,26 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     yield from map(printable, _interface(report.interface, rows))
     yield from _remarks(report, rows, unchecked=True)
     yield from _notes(report, rows)
-    yield _verdict(report.verification, is_cast=any(e.previous_type for e in report.interface))
+    record, is_cast = report.verification, any(edge.previous_type for edge in report.interface)
+    if report.precompiled is not None:
+        yield f"Compiled and loaded back on {_placement(report.precompiled)}."
+    if record.on_cpu is not None:
+        yield _on_cpu(record.on_cpu, is_cast=is_cast)
+    if record.backend is not None and record.outputs:
+        yield f"The errors above are from {_placement(record.backend)}."
+    yield _verdict(record, is_cast=is_cast)
+
+
+def _placement(run: BackendRun) -> str:
+    fallen = sum(run.fallback.values())
+    return f"{run.description}: {counted(run.nodes, 'node')} there, {fallen:,} on the CPU"
+
+
+def _on_cpu(record: Verification, *, is_cast: bool) -> str:
+    if record.status is not Status.MEASURED:
+        return f"On the CPU: {_verdict(record, is_cast=is_cast).plain}"
+    worst = min(error.sqnr_db for error in record.outputs)
+    return f"On the CPU: the lowest SQNR is {worst:.1f} dB, on {counted(record.samples, 'sample')}."
 
 
 def _interface(edges: list[InterfaceChange], rows: int | None) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qwright.pipeline.casting import cast_io
+    from qwright.pipeline.checking import check
     from qwright.pipeline.comparing import compare
     from qwright.pipeline.inferring import infer_shapes
     from qwright.pipeline.optimizing import optimize
@@ -12,11 +13,12 @@ if TYPE_CHECKING:
     from qwright.pipeline.recipes.running import run
     from qwright.pipeline.result import Result
 
-__all__ = ["Result", "cast_io", "compare", "infer_shapes", "optimize", "quantize", "run"]
+__all__ = ["Result", "cast_io", "check", "compare", "infer_shapes", "optimize", "quantize", "run"]
 
 _HOMES = {
     "Result": "result",
     "cast_io": "casting",
+    "check": "checking",
     "compare": "comparing",
     "infer_shapes": "inferring",
     "optimize": "optimizing",

@@ -2,7 +2,9 @@
 
 from qwright.report.errors import InputError, QwrightError, VerificationError
 from qwright.report.records import (
+    BackendRun,
     Change,
+    CheckReport,
     Decline,
     Fidelity,
     Finding,
@@ -10,6 +12,7 @@ from qwright.report.records import (
     ModelSummary,
     OutputError,
     PredictionError,
+    Problem,
     Report,
     ShapeReport,
     Status,
@@ -20,7 +23,9 @@ from qwright.report.records import (
 from qwright.report.wording import brief, byte_size, counted, listed, progress, unknown_name
 
 __all__ = [
+    "BackendRun",
     "Change",
+    "CheckReport",
     "Decline",
     "Fidelity",
     "Finding",
@@ -29,6 +34,7 @@ __all__ = [
     "ModelSummary",
     "OutputError",
     "PredictionError",
+    "Problem",
     "QwrightError",
     "Report",
     "ShapeReport",

@@ -83,6 +83,16 @@ class PredictionError:
 
 
 @dataclass
+class BackendRun:
+    """How a target's own back end took a model."""
+
+    name: str
+    description: str  # which says whether it was simulated
+    nodes: int  # that it took
+    fallback: dict[str, int]  # the nodes left to the CPU, counted by operator
+
+
+@dataclass
 class Verification:
     status: Status
     promise: Fidelity | None = None
@@ -93,6 +103,8 @@ class Verification:
     failure: str | None = None
     broken_by: str | None = None  # the first rule that broke its promise
     language: PredictionError | None = None
+    backend: BackendRun | None = None  # where the figures come from, if not from the CPU
+    on_cpu: "Verification | None" = None  # the check that came before the back end's
 
 
 @dataclass
@@ -132,6 +144,34 @@ class ShapeReport:
 
 
 @dataclass
+class Problem:
+    """The nodes of one operator that a target dislikes for one reason."""
+
+    effect: str  # "falls-back", "fails", "wrong", "risky" or "slow"
+    operator: str
+    reason: str
+    mend: str | None  # a command
+    nodes: list[str]
+    everywhere: bool = False  # the fault is the model's own, on any target
+
+
+@dataclass
+class CheckReport:
+    """What a model holds, and what a target will make of it."""
+
+    verdict: str  # "whole", "split", "wrong" or "fails"
+    checked_against: str
+    bytes_by_type: dict[str, int]
+    multiply_adds: int
+    quantized_share: float  # of those, with integers on both sides
+    weight_only_share: float
+    nodes: int  # once the runtime has folded constants
+    partitions: list[int]  # how many nodes each takes to the target
+    fallbacks: list[Problem]
+    findings: list[Problem]
+
+
+@dataclass
 class StepRecord:
     """One step of a recipe."""
 
@@ -156,6 +196,8 @@ class Report:
     interface: list[InterfaceChange] = field(default_factory=list)
     shapes: ShapeReport | None = None
     steps: list[StepRecord] = field(default_factory=list)
+    check: CheckReport | None = None
+    precompiled: BackendRun | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

@@ -6,6 +6,7 @@ Types go by NumPy's names. A limit only describes, and the checker looks each tr
 """
 
 import enum
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -33,11 +34,23 @@ class Aspect(enum.Enum):
     CODES = enum.auto()
     CONSTANT = enum.auto()
     GRANULARITY = enum.auto()
-    LENGTH = enum.auto()
+    GIVEN = enum.auto()
+    OUTPUTS = enum.auto()
+    PATTERN = enum.auto()
     RANK = enum.auto()
+    SHARED = enum.auto()
     SYMMETRIC = enum.auto()
     TYPE = enum.auto()
     VALUES = enum.auto()
+
+
+@dataclass(frozen=True)
+class _Between:
+    low: float
+    high: float
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, int | float) and self.low < value < self.high
 
 
 @dataclass(frozen=True)
@@ -55,10 +68,10 @@ class Trait:
         return Condition(self, values, False)
 
     def below(self, bound: int) -> "Condition":
-        return Condition(self, range(-(2**63), bound), True)
+        return Condition(self, _Between(-math.inf, bound), True)
 
     def above(self, bound: int) -> "Condition":
-        return Condition(self, range(bound + 1, 2**63), True)
+        return Condition(self, _Between(bound, math.inf), True)
 
 
 @dataclass(frozen=True)
@@ -94,21 +107,35 @@ def dtype(index: int) -> Trait:
 
 
 def granularity(index: int) -> Trait:
-    """Of a quantized input: "tensor", "axis" or "block"."""
+    """Of its scales: "tensor", "axis" or "block". A weight's axis is "channel" or "summed"."""
     return Trait(Aspect.GRANULARITY, index)
 
 
-def length(index: int) -> Trait:
-    """How many elements the input has."""
-    return Trait(Aspect.LENGTH, index)
+def given(index: int) -> Trait:
+    return Trait(Aspect.GIVEN, index)
+
+
+def outputs() -> Trait:
+    """How many of them the node names."""
+    return Trait(Aspect.OUTPUTS, 0)
+
+
+def matches(pattern: str) -> Trait:
+    """Whether the node and its neighbours form one of the checker's `PATTERNS`, such as "unit"."""
+    return Trait(Aspect.PATTERN, pattern)
 
 
 def rank(index: int) -> Trait:
     return Trait(Aspect.RANK, index)
 
 
+def shared(index: int) -> Trait:
+    """Whether several operators read these codes."""
+    return Trait(Aspect.SHARED, index)
+
+
 def symmetric(index: int) -> Trait:
-    """Whether a quantized input's zero points are all 0."""
+    """Whether a quantized input's zero points all lie in the middle of its codes."""
     return Trait(Aspect.SYMMETRIC, index)
 
 
@@ -137,11 +164,17 @@ class Row:
     codes: frozenset[str] = frozenset()  # of a node unit's activations
     limits: tuple[Limit, ...] = ()
     typed_by: int = 0  # the input that `types` speaks of
+    refusal: Effect = Effect.FALLS_BACK  # what comes of any other type or codes
 
 
 def rows(
-    operators: str, types: str, *limits: Limit, codes: str = "", typed_by: int = 0
+    operators: str,
+    types: str,
+    *limits: Limit,
+    codes: str = "",
+    typed_by: int = 0,
+    refusal: Effect = Effect.FALLS_BACK,
 ) -> dict[str, Row]:
     """The same row for several operators. Each text is a list of names, set apart by spaces."""
-    row = Row(frozenset(types.split()), frozenset(codes.split()), limits, typed_by)
+    row = Row(frozenset(types.split()), frozenset(codes.split()), limits, typed_by, refusal)
     return dict.fromkeys(operators.split(), row)

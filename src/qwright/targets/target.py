@@ -35,8 +35,8 @@ class Target:
     needs_fixed_shapes: bool = False
     # It compiles a node unit as one integer operator, and has no use for any other Q or DQ.
     quantizes_every_tensor: bool = False
-    # The runtime turns a node unit into an integer kernel before it runs the model.
-    fuses_node_units: bool = False
+    takes_contrib_quantizers: bool = False  # the Q and DQ of com.microsoft, by the standard rows
+    newest_opset: int | None = None
     max_rank: int | None = None
     largest_file: int | None = None  # bytes
     largest_buffer: int | None = None

@@ -3,6 +3,8 @@
 from qwright.graph.encode import SidecarLayout
 from qwright.graph.load import open_model
 from qwright.graph.save import Draft, check_destination
+from qwright.pipeline.checking import check_result
+from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import start
 from qwright.pipeline.recipes.cache import Cache
 from qwright.pipeline.recipes.chain import Chain, State
@@ -13,6 +15,7 @@ from qwright.pipeline.recipes.reuse import WholeRun
 from qwright.pipeline.recipes.steps import Step, read_steps, settle_dims
 from qwright.pipeline.result import Result
 from qwright.runtime.data import DataOptions
+from qwright.targets import target_named
 
 _WAY_OUT = "Leave sensitive tensors out with 'keep' or 'match', or set another bar with 'min-sqnr'."
 _WORKFLOW_WAY_OUT = (
@@ -22,7 +25,9 @@ _WORKFLOW_WAY_OUT = (
 
 def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Result:
     document = recipe.document
-    steps, warnings = _with_dims_settled(read_steps(recipe), recipe)
+    steps = read_steps(recipe)
+    deployment = _deployment(recipe, steps)
+    steps, warnings = _with_dims_settled(steps, recipe)
     # Samples are fitted once, to the result's sizes, so that all steps hold back the same ones.
     dim = {name: size for step in steps for name, size in step.dim.items()}
     options = DataOptions(document.tokenizer, document.preprocessor, document.mean, document.std)
@@ -35,13 +40,33 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
         draft = _draft(chain, recipe)
         verdict = judge(chain, draft, document.min_sqnr) if document.verify else None
         targets = [taken.report.target for taken in reversed(chain.taken)]
-        report = job.report("run", next(filter(None, targets), document.target), draft, verdict)
+        target = next(filter(None, targets), document.target)
+        report = job.report("run", target, draft, verdict, timed=deployment.is_timed)
         report.steps = chain.records
         merge_into(report, [taken.report for taken in chain.taken])
         report.warnings[:0] = chain.warnings
+        way_out = _WORKFLOW_WAY_OUT if recipe.is_workflow else _WAY_OUT
+        if target is not None:
+            decides = document.verify and not deployment.verifies
+            way_out = check_result(draft, target_named(target), report, decides=decides) or way_out
+        draft = deployment.finish(job, draft, report, document.min_sqnr)
         if whole is not None and report.verification.failure is None:
             whole.keep(draft.written(), draft.sidecars, report)
-        return job.deliver(draft, report, _WORKFLOW_WAY_OUT if recipe.is_workflow else _WAY_OUT)
+        return job.deliver(draft, report, way_out)
+
+
+def _deployment(recipe: Recipe, steps: list[Step]) -> Deployment:
+    """For the target of the last step that has one."""
+    document = recipe.document
+    targets = [step.options.get("target") for step in reversed(steps)]
+    with blaming(recipe.path):
+        return Deployment.of(
+            target_named(next(filter(None, targets), document.target or "onnx")),
+            document.verify_on,
+            verify=document.verify,
+            precompile=document.precompile,
+            soc=document.soc,
+        )
 
 
 def _with_dims_settled(steps: list[Step], recipe: Recipe) -> tuple[list[Step], list[str]]:

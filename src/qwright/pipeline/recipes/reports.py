@@ -8,6 +8,7 @@ from typing import Any
 import pydantic
 
 from qwright.report import Change, Decline, Fidelity, Report
+from qwright.report.problems import check_warnings
 
 
 def dump_report(report: Report) -> dict[str, Any]:
@@ -31,5 +32,8 @@ def merge_into(whole: Report, parts: Sequence[Report]) -> None:
     whole.changes = [Change(*kind, count) for kind, count in counts.most_common()]
     whole.declined = [Decline(*kind, list(nodes)) for kind, nodes in declined.items()]
     whole.interface = [change for part in parts for change in part.interface]
-    whole.warnings = list(dict.fromkeys(x for part in (*parts, whole) for x in part.warnings))
+    # A later step may mend what an earlier one's check found, so only the whole is checked.
+    stale = {x for part in parts for x in check_warnings(part.check, part.target)}
+    warnings = (x for part in (*parts, whole) for x in part.warnings if x not in stale)
+    whole.warnings = list(dict.fromkeys(warnings))
     whole.notes = list(dict.fromkeys(x for part in (*parts, whole) for x in part.notes))
