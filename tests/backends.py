@@ -42,11 +42,8 @@ def _provider(backend):
     os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
     plugin = importlib.import_module(_PLUGINS[backend])
     name = plugin.get_ep_name()
-    try:
+    if not any(device.ep_name == name for device in ort.get_ep_devices()):  # qwright may have
         ort.register_execution_provider_library(name, plugin.get_library_path())
-    except Exception as error:
-        if "already registered" not in str(error):  # by qwright, in an earlier test
-            raise
     device = next(device for device in ort.get_ep_devices() if device.ep_name == name)
     if backend == "webgpu":
         return device, {}
@@ -58,7 +55,7 @@ def _provider(backend):
     }
 
 
-def session(model, backend, optimized=True):
+def session(model, backend, optimized=True, **provider_options):
     """The model on "qnn" or "webgpu", with the CPU behind it for the nodes that it declines."""
     device, settings = _provider(backend)
     options = ort.SessionOptions()
@@ -67,7 +64,7 @@ def session(model, backend, optimized=True):
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_provider_for_devices([device], settings)
+    options.add_provider_for_devices([device], settings | provider_options)
     source = model if isinstance(model, Path) else as_proto(model).SerializeToString()
     return ort.InferenceSession(source, options, enable_fallback=False)
 
