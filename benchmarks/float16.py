@@ -16,12 +16,12 @@ from qwright.runtime.emulation import rounding_twin
 UNSEEN = 8
 
 
-def texts(tokenizer):
+def texts(tokenizer, count=UNSEEN):
     def feeds(session):
         """Every second one is half padding."""
         names = [value.name for value in session.get_inputs() if "past" not in value.name]
         caches = {v.name: np.zeros((1, 3, 0, 64), "f") for v in session.get_inputs()[len(names) :]}
-        made = samples.texts(tokenizer, names, UNSEEN, seed=1)
+        made = samples.texts(tokenizer, names, count, seed=1)
         for feed in made[1::2] if not caches else ():
             feed["attention_mask"][:, 32:] = 0
         return [feed | caches for feed in made]
@@ -29,13 +29,26 @@ def texts(tokenizer):
     return feeds
 
 
+def utterances(_session):
+    """Random phonemes between two pauses, in a random voice."""
+    rng = np.random.default_rng(0)
+    return [
+        {
+            "input_ids": np.array([[0, *rng.integers(43, 69, 6), 0]]),
+            "style": rng.normal(0, 0.1, (1, 256)).astype("f"),
+            "speed": np.ones(1, "f"),
+        }
+        for _ in range(4)
+    ]
+
+
 CASES = {
     "minilm": texts("sentence-transformers/all-MiniLM-L6-v2"),
-    "distilbert": texts(models.DISTILBERT),
+    "distilbert": texts(models.DISTILBERT, 128),
     "resnet50": lambda _: samples.photos(UNSEEN, seed=1),
     "smollm2": texts(models.SMOLLM2),
     "smollm2_genai": texts(models.SMOLLM2),
-    "kokoro": lambda session: [samples.made_up(session, second) for second in (False, True)],
+    "kokoro": utterances,
 }
 
 
@@ -69,25 +82,26 @@ def first_outputs(name, model, feeds):
     found = [running.run(None, feed)[0].ravel() for feed in feeds]
     if name == "kokoro":
         found = [abs(np.fft.rfft(x.reshape(-1, 600) * np.hanning(600))).ravel() for x in found]
-    return np.concatenate(found)
+    return found
 
 
 def score(name, expected, model, feeds):
-    try:
-        found = first_outputs(name, model, feeds)
-    except Exception as error:
-        print(name, error, file=sys.stderr)
-        return "does not run"
-    if found.shape != expected.shape:
-        return "another length"
-    return f"{harness.sqnr(expected, found):.1f}" if np.isfinite(found).all() else "NaN"
+    """Speech whose rounded durations differ cannot be compared, and is counted apart."""
+    found = first_outputs(name, model, feeds)
+    if not all(np.isfinite(x).all() for x in found):
+        return "NaN"
+    pairs = [(a, b) for a, b in zip(expected, found, strict=True) if a.shape == b.shape]
+    figure = f"{harness.sqnr(*map(np.concatenate, zip(*pairs, strict=True))):.1f}" if pairs else ""
+    return figure + f" ({len(pairs)} of {len(feeds)} keep their length)" * (len(pairs) < len(feeds))
 
 
-def checker(model):
+def checker(model, original=None):
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return "fails"
+        return (
+            "fails, as the original does" if original and checker(original) != "passes" else "fails"
+        )
     return "passes"
 
 
@@ -104,7 +118,7 @@ def rows(name, folder):
         )
         size = f"{harness.megabytes(out) / harness.megabytes(model):.3f}"
         scores = [score(name, expected, file, feeds) for file in (twin, out)]
-        yield [name, tool, *scores, size, casts, checker(out)]
+        yield [name, tool, *scores, size, casts, checker(out, model)]
 
 
 if __name__ == "__main__":

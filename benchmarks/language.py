@@ -22,7 +22,7 @@ from benchmarks.optimize import write_big_model
 
 CACHE = models.FOLDER.parent / "language"
 PASSAGES, TOKENS = 32, 128
-DECODED, ROUNDS = 16, 9
+DECODED, ROUNDS = 16, 5
 SPEEDS = ["prompt, tokens/s", "decoding, tokens/s"]
 ERRORS = ["KL", "top-1", "KL, fortunes"]
 
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 OURS = {"qwright": Row("qwright", calibrated=True), "qwright, no data": Row("qwright")}
-LEVELS = {f"level {n}": Row(f"qwright, level {n}", calibrated=True) for n in (0, 4)}
+LEVELS = {f"level {n}": Row(f"qwright, level {n}") for n in (0, 4)}
 # ONNX Runtime leaves a tied output projection in float, which is more exact and slower, so it gets
 # the model both ways. NNCF crashes on a tied one, and below opset 21 its model does not load.
 RIVALS = {
@@ -131,14 +131,14 @@ def decode(decoder, cache, ids):
         _, cache = decoder.step([token], cache)
 
 
-def speeds(running, prompt, continuation):
+def speeds(running, prompt, continuation, rounds):
     """Tokens a second for the prompt in one step, and for what follows it one token at a time."""
     runs = {}
     for label, decoder in running.items():
         _, cache = decoder.step(prompt)
         runs[label, "prompt"] = functools.partial(decoder.step, prompt)
         runs[label, "decoding"] = functools.partial(decode, decoder, cache, continuation)
-    ms = harness.interleaved_ms(runs, ROUNDS)
+    ms = harness.interleaved_ms(runs, rounds)
     counts = {"prompt": len(prompt), "decoding": len(continuation)}
     return {
         label: [1000 * count / ms[label, phase] for phase, count in counts.items()]
@@ -146,11 +146,11 @@ def speeds(running, prompt, continuation):
     }
 
 
-def print_comparison(title, model, made, texts):
+def print_comparison(title, model, made, texts, rounds=ROUNDS):
     paths = {"float": model} | {label: path for label, (path, cost) in made.items() if cost}
     running = {label: decoders.Decoder(harness.session(path)) for label, path in paths.items()}
     on_manual, on_fortunes = errors(running, texts.unseen), errors(running, texts.fortunes)
-    rates = speeds(running, texts.unseen[0], texts.unseen[1][:DECODED])
+    rates = speeds(running, texts.unseen[0], texts.unseen[1][:DECODED], rounds)
     rows = []
     for label, path in paths.items():
         divergence, agreement = on_manual[label]
@@ -174,7 +174,8 @@ def beside_rivals(name, repository, folder):
 def levels(folder):
     model, texts = models.smollm2_cached(), Texts(models.SMOLLM2, folder)
     made = {label: make(row, model, folder / slug(label), texts) for label, row in LEVELS.items()}
-    print_comparison("accuracy_level", model, made, texts)
+    del texts.unseen[8:], texts.fortunes[8:]  # level 0 is slow
+    print_comparison("accuracy_level", model, made, texts, rounds=2)
 
 
 def big(folder):

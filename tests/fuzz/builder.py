@@ -50,14 +50,18 @@ class Motif:
     quantizes: bool
     bounds: tuple[str, ...]  # the on-request rules that it is made for
     weight: int
+    fits: bool  # it is made for the rules that only a target with fixed shapes gets
+    opset: int  # the oldest that it can be written in
 
 
 MOTIFS = []
 
 
-def motif(*, rounds=False, steps=False, quantizes=False, bounds=(), weight=1):
+def motif(*, rounds=False, steps=False, quantizes=False, bounds=(), weight=1, fits=False, opset=0):
     def register(append):
-        MOTIFS.append(Motif(append, rounds, steps or quantizes, quantizes, bounds, weight))
+        MOTIFS.append(
+            Motif(append, rounds, steps or quantizes, quantizes, bounds, weight, fits, opset)
+        )
         return append
 
     return register

@@ -14,6 +14,7 @@ from tests.fuzz.generator import generate
 from tests.shapes import oracle
 
 ROUNDING_RULES = [rule.name for rule in all_rules() if rule.fidelity == "rounding"]
+LOSSY_RULES = [rule.name for rule in all_rules() if rule.fidelity == "lossy"]
 FLOAT32_DB, FLOAT16_DB = 80, 40
 GENERATOR = "generator"
 
@@ -83,6 +84,9 @@ def _check_shapes(case):
 
 def _check_rules(case, expected, firings, **options):
     options |= {"target": case.target, "verify": False}
+    if case.target == "qnn":  # which would take lossy rules unasked, and another opset
+        options["skip"] = [*options.get("skip", ()), *LOSSY_RULES]
+        options["opset"] = case.model.opset_import[0].version
     result = qwright.optimize(case.model, **options)
     model, fired = support.as_proto(result), support.fired(result)
     firings |= Counter(fired)

@@ -7,13 +7,29 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tests.fuzz import float_motifs, layout_motifs, lossy_motifs, plain_motifs, qdq_motifs
+from tests.fuzz import (
+    float_motifs,
+    gpu_motifs,
+    layout_motifs,
+    lossy_motifs,
+    npu_motifs,
+    plain_motifs,
+    qdq_motifs,
+)
 from tests.fuzz.builder import BOOL, F16, F32, MOTIFS, Builder, Value
 from tests.fuzz.wrappers import WRAPPERS, all_nodes, opset_imports
 
-FAMILIES = (float_motifs, layout_motifs, lossy_motifs, plain_motifs, qdq_motifs)  # fill MOTIFS
+FAMILIES = (
+    float_motifs,
+    gpu_motifs,
+    layout_motifs,
+    lossy_motifs,
+    npu_motifs,
+    plain_motifs,
+    qdq_motifs,
+)  # fill MOTIFS
 REQUESTS = sorted({rule for motif in MOTIFS for rule in motif.bounds})
-EXACT_REQUESTS = ("freeze-default-input", "integer-io")
+EXACT_REQUESTS = ("freeze-default-input", "integer-io", *gpu_motifs.RULES)
 SYMBOL_SIZES = ({"n": 1, "m": 3}, {"n": 4, "m": 2})
 MOST_ELEMENTS = 300
 
@@ -33,11 +49,14 @@ def generate(seed):
     request = REQUESTS[seed // 4 % len(REQUESTS)] if seed % 4 == 3 else None
     is_lossy = request is not None and request not in EXACT_REQUESTS
     # A lossy rule must only meet the quantizers whose motif has a bound for it.
-    choices = [motif for motif in MOTIFS if not (is_lossy and motif.quantizes)]
+    choices = [motif for motif in MOTIFS if not (motif.fits or (is_lossy and motif.quantizes))]
     choices.sort(key=lambda motif: motif.append.__name__)
     count = g.one_of(0, 1) if request else g.one_of(1, 1, 2, 2, 3)
     motifs = g.random.choices(choices, [m.weight for m in choices], k=count)
     motifs += [motif for motif in MOTIFS if request in motif.bounds]
+    if for_npu := seed % 8 == 2:
+        motifs += g.shuffled([motif for motif in MOTIFS if motif.fits])[:2]
+    g.opset = max([g.opset, *(motif.opset for motif in motifs)])
 
     nodes, outputs, results = [], [], []
     for motif in g.shuffled(motifs):
@@ -66,9 +85,14 @@ def generate(seed):
     model = helper.make_model(
         graph, opset_imports=opset_imports(g), functions=g.functions, ir_version=11
     )
-    feeds = [_feed(g, turn, request) for turn in range(len(SYMBOL_SIZES))]
+    if for_npu:
+        _fix_symbols(model.graph, SYMBOL_SIZES[0])
+    sizes = [SYMBOL_SIZES[0]] * 2 if for_npu else SYMBOL_SIZES
+    feeds = [_feed(g, turn, sizes[turn], request) for turn in range(len(sizes))]
     names = [motif.append.__name__ for motif in motifs]
-    return Case(model, outputs, feeds, g.one_of("onnx", "cpu"), request, names)
+    return Case(
+        model, outputs, feeds, "qnn" if for_npu else g.one_of("onnx", "cpu"), request, names
+    )
 
 
 def _append(g, motif):
@@ -87,12 +111,19 @@ def _is_readable(value):
     return 0 < math.prod(4 if isinstance(s, str) else s for s in value.shape) <= MOST_ELEMENTS
 
 
-def _feed(g, turn, request):
+def _fix_symbols(graph, sizes):
+    for value in (*graph.input, *graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in sizes:
+                dim.dim_value = sizes[dim.dim_param]
+
+
+def _feed(g, turn, sizes, request):
     defaults, feed = {tensor.name for tensor in g.initializers}, {}
     for value in g.inputs:
         if value.name in defaults and (turn == 0 or request == "freeze-default-input"):
             continue
-        shape = [SYMBOL_SIZES[turn].get(size, size) for size in value.shape]
+        shape = [sizes.get(size, size) for size in value.shape]
         numbers = turn if value.dtype == BOOL else 1.5 * g.numbers.standard_normal(shape)
         feed[value.name] = np.asarray(numbers, value.dtype)
     return feed

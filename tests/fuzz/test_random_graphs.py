@@ -6,12 +6,21 @@ from tests.fuzz.builder import F32, Value
 from tests.fuzz.checker import assert_kept, check_seed, combined
 from tests.fuzz.generator import generate
 
-SEEDS = range(300)
+FEWEST, MOST, AT_ONCE = 300, 1500, 100
 
 
 @pytest.fixture(scope="module")
 def findings():
-    return combined(map(check_seed, SEEDS))
+    """The rarest rules fire once in some 150 graphs, so it goes on until they have."""
+    found = combined(map(check_seed, range(FEWEST)))
+    for start in range(FEWEST, MOST, AT_ONCE):
+        if silent(found):
+            found = combined([found, *map(check_seed, range(start, start + AT_ONCE))])
+    return found
+
+
+def silent(findings):
+    return [rule.name for rule in all_rules() if not findings.firings[rule.name]]
 
 
 def test_every_rule_keeps_its_promise(findings):
@@ -19,7 +28,7 @@ def test_every_rule_keeps_its_promise(findings):
 
 
 def test_every_rule_fires(findings):
-    assert [rule.name for rule in all_rules() if not findings.firings[rule.name]] == []
+    assert silent(findings) == []
 
 
 def test_a_seed_always_gives_the_same_model():

@@ -73,6 +73,7 @@ def attributes():
     yield from (plain("ScatterElements").having(reduction=how) for how in ("add", "min"))
     yield from (plain(n).given(2, ROWS) for n in ("Max", "Sum", "Concat"))
     yield from (plain("GridSample").having(mode=mode) for mode in ("nearest", "cubic"))
+    yield from (Specimen(name, [ROWS]) for name in ("Max", "Min"))
     yield plain("Slice").given(4, literal([2]))
     yield Specimen("Slice", [ROWS, *map(literal, ([3], [0], [1], [-1]))])
     resize = plain("Resize")
@@ -162,6 +163,10 @@ def per_channel_units():
     yield from (conv.but(clamp="Relu", output_zero_point=zero) for zero in (0, 9))
     yield from (conv.but(output_codes=codes) for codes in ("uint16", "int8"))
     yield from (conv.given(2, stored(4, codes=codes)) for codes in ("none", "uint8"))
+    floats = (
+        unit("Conv").given(1, stored(4, 4, 3, 3, codes="none")).given(2, stored(4, codes="none"))
+    )
+    yield from (floats.but(clamp="Relu", output_zero_point=zero) for zero in (0, 9))
     yield conv.given(1, stored(4, 4, 3, 3, codes="uint8", axis=0, zero_point=128))
     yield conv.given(1, stored(4, 4, 3, 3, codes="int8", axis=1, block=2))
     yield unit("MatMul").given(1, stored(1, 8, 8, codes="int8", axis=2)).but(clamp="Relu")
@@ -184,7 +189,8 @@ def integers():
     yield Specimen("MatMulInteger", [byte, stored(8, 8, dtype="int8")])
     yield Specimen("DynamicQuantizeLinear", [ROWS], outputs=3)
     yield Specimen("DequantizeLinear", [byte, fed()])
-    yield from (in_type(PLAIN["Cast"], dtype).having(to=7) for dtype in ("int32", "bool"))
+    for dtype in sorted(TARGETS["qnn"].operators["Cast"].types):
+        yield from (in_type(PLAIN["Cast"], dtype).having(to=to) for to in (1, 2, 6, 7, 9, 10))
     yield from (in_type(PLAIN["Add"], dtype) for dtype in ("float64", "uint32"))
 
 

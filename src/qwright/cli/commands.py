@@ -129,7 +129,9 @@ def quantize(
     model: Model,
     output: Output,
     target: Target = "cpu",
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="int8, int4, int2, fp16, bf16, or int4,fp16.")] = "int8",
+    to: Annotated[
+        str, typer.Option(metavar="FORMAT", help="int8, int4, int2, fp16, bf16, or int4,fp16.")
+    ] = "int8",
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Fail if an output's SQNR is under this.")
     ] = None,

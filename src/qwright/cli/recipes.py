@@ -37,6 +37,9 @@ def run(
         bool, typer.Option("--no-cache", help="Neither read nor write the cache of steps.")
     ] = False,
     no_verify: NoVerify = False,
+    verify_on: Annotated[
+        str | None, typer.Option(metavar="WHERE", help="cpu or target, in place of the recipe's.")
+    ] = None,
     json: Json = False,
     report: ReportFile = None,
     quiet: Quiet = False,
@@ -51,6 +54,7 @@ def run(
                 data=data,
                 **data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
+                verify_on=verify_on,
                 cache=not no_cache,
             ).report
         )

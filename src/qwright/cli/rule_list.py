@@ -5,7 +5,9 @@ import json
 import sys
 
 from qwright.cli.text import console, table
+from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import all_rules
+from qwright.targets import TARGETS
 
 
 def print_rules(*, as_json: bool) -> None:
@@ -25,8 +27,17 @@ def print_rules(*, as_json: bool) -> None:
     for column in grid.columns[:2]:
         column.no_wrap = True
     for rule in all_rules():
-        grid.add_row(rule.name, rule.fidelity, rule.summary + " Needs --allow." * rule.on_request)
+        grid.add_row(rule.name, rule.fidelity, rule.summary + _condition(rule))
     console().print(grid)
+
+
+def _needing(rule: Rule) -> list[str]:
+    return [name for name, t in TARGETS.items() if rule.is_needed_by and rule.is_needed_by(t)]
+
+
+def _condition(rule: Rule) -> str:
+    targets = "".join(f" or --target {name}" for name in _needing(rule))
+    return f" Needs --allow{targets}." * rule.on_request
 
 
 _PAGE_HEAD = """\
@@ -48,6 +59,7 @@ def manual_page() -> str:
         lines += ["| rule | class | what it does |", "| --- | --- | --- |"]
         for rule in rules:
             fidelity = rule.fidelity + ", `--allow`" * rule.on_request
+            fidelity += "".join(f" or `--target {name}`" for name in _needing(rule))
             lines.append(f"| `{rule.name}` | {fidelity} | {rule.summary} |")
         lines.append("")
     return "\n".join(lines)

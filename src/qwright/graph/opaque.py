@@ -4,6 +4,7 @@
 puts it back.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import onnx
@@ -12,6 +13,9 @@ from qwright.graph.walk import proto_bodies
 
 DOMAIN = "qwright.opaque"
 _SPARSE = (onnx.AttributeProto.SPARSE_TENSOR, onnx.AttributeProto.SPARSE_TENSORS)
+
+# onnx-ir does carry bytes in a text attribute, as a compiled NPU model has them, but complains.
+logging.getLogger("onnx_ir.serde").addFilter(lambda record: "UTF-8" not in str(record.msg))
 
 
 def hide(model: onnx.ModelProto) -> None:

@@ -10,14 +10,18 @@ import onnx_ir as ir
 from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
+from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import TIMED_UP_TO, Job, start
 from qwright.report import InputError, Report, Status, listed, progress
+from qwright.runtime.backends import BACKENDS, Backend, BackendSession
 from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
+from qwright.targets import target_named
 from qwright.verification.latency import median_milliseconds
+from qwright.verification.on_backend import fallback_warnings, measure_on, took_nothing
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.speed import (
     NO_CACHE_NOTE,
@@ -37,8 +41,14 @@ def compare(
     preprocessor: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    target: str = "cpu",
+    verify_on: str = "cpu",
 ) -> Report:
-    """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on."""
+    """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on.
+
+    With `verify_on="target"`, `b` runs on the target's own back end, and `a` still on the CPU.
+    """
+    backend = Deployment.of(target_named(target), verify_on).backend
     options = DataOptions(tokenizer, preprocessor, mean, std)
     with start(a, None, data, options=options) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
@@ -47,12 +57,17 @@ def compare(
         _leave_out_what_differs(first, second)
         report = Report(
             "compare",
-            None,
+            backend.name if backend else None,
             first.summary(),
             second.summary(),
             reference.record_of(Measurement(), Status.MEASURED),
             notes=first.data.notes if first.data else [],
         )
+        if backend is not None:
+            _compare_on(backend, reference, second, report)
+            return report
+        if target in BACKENDS:
+            report.warnings.append(f"Both ran on the CPU. For {target}, add --verify-on target.")
         if not reference.feeds:
             return report
         progress("Running the second model")
@@ -66,6 +81,26 @@ def compare(
         with contextlib.suppress(RunError):  # bfloat16 runs only as its twin
             _time(report, first, second, reference)
         return report
+
+
+def _compare_on(backend: Backend, reference: Reference, second: Job, report: Report) -> None:
+    progress(f"Compiling for {backend.description}")
+    try:
+        session = BackendSession(second.original, backend)
+        placement = session.placement()
+        if fault := took_nothing(placement):
+            report.verification.unchecked.append(f"In the second model, {fault}.")
+        else:
+            report.verification, notes = measure_on(
+                backend, lambda feed: session.run(_retyped(feed, second.model)), reference
+            )
+            report.notes = notes + report.notes
+            report.warnings += fallback_warnings(placement)
+        report.verification.backend = placement
+    except RunError as error:
+        report.verification.unchecked.append(
+            f"The second model does not run on {backend.description}: {error}."
+        )
 
 
 def _measure(first: Job, second: Job, report: Report) -> Measurement:

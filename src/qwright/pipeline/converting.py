@@ -13,6 +13,7 @@ from qwright.graph.opset import opset_of
 from qwright.graph.store import WeightStore
 from qwright.graph.walk import all_nodes
 from qwright.pipeline.job import Job
+from qwright.pipeline.optimizing import require_fixed_shapes, rules_for
 from qwright.quantization.blocked.calibrate import calibrate_blocks
 from qwright.quantization.blocked.widths import choose_widths
 from qwright.quantization.calibrate import calibrate
@@ -22,6 +23,9 @@ from qwright.quantization.half.plan import plan_halves
 from qwright.quantization.plan import Plan, make_plan, matches, matches_node
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
+from qwright.quantization.whole.emit import emit_whole
+from qwright.quantization.whole.masks import clamp_for_static_ranges, with_padding
+from qwright.quantization.whole.plan import plan_whole
 from qwright.report import Change, Decline, InputError, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
@@ -48,6 +52,8 @@ _AFTER = (
 _BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
 _AFTER_HALVES = ("merge-casts", "remove-no-op")
 _CAST_OPSET = 13  # for a model that has no standard operator yet
+_NO_FLOAT32 = "the model computes nothing in float32"
+_16_BIT_OPSET = 21
 _BFLOAT16_OPSET = 22  # from which nearly every operator takes it
 _SIZED_SAMPLES = {"low": 4, "normal": 16, "high": 256}
 
@@ -87,19 +93,35 @@ class Conversion:
         if self.samples is not None and not settings.blocks:
             self._apply(_AFTER)
 
+    def to_whole_units(self) -> None:
+        job, settings, samples = self.job, self.settings, self.samples
+        assert samples is not None
+        require_fixed_shapes(job.model, settings.target)
+        self._prepare(job.summary().bytes)
+        self._inline_functions("since each call needs ranges of its own")
+        self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")
+        progress("Applying the rules")
+        self.changes += rewrite(job.model, rules_for(settings.target), settings.target).changes()
+        self._warn_of_unused_in_any_node()
+        with _calibrating():
+            edit = Editor(job.model, settings.target)
+            masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
+            padded = with_padding(job.model, samples.everything[0])
+            plan = plan_whole(job.model, settings, samples.plus(padded), masks, job.scratch)
+        if not plan.units.results:
+            raise _nothing_to_convert(plan.declines(), "node", _NO_FLOAT32)
+        self.changes[:0] = plan.changes()
+        self.declined += plan.declines()
+        store = WeightStore(job.destination and job.scratch)
+        emit_whole(plan, Editor(job.model, settings.target), settings, store)
+
     def to_halves(self) -> None:
         job, settings = self.job, self.settings
-        if job.model.functions:
-            job.model = InlinePass()(job.model).model
-            self.notes.append("Local functions were inlined, since each call may need other types.")
+        self._inline_functions("since each call may need other types")
         job.model.opset_imports.setdefault("", _CAST_OPSET)
         if settings.half == ir.DataType.BFLOAT16:
             self._raise_opset(_BFLOAT16_OPSET, "bfloat16")
-        self._warn_of_unused(
-            pattern
-            for pattern in settings.keep
-            if not any(matches_node(pattern, node) for node in all_nodes(job.model))
-        )
+        self._warn_of_unused_in_any_node()
         if not self.changes:  # the draft, and the copy with which it is verified
             self._prepare(job.summary().bytes // (1 if self.verify else 2))
         self._apply(_BEFORE_HALVES)
@@ -111,9 +133,7 @@ class Conversion:
         self.changes += plan.changes()
         self.declined += plan.declines()
         if not self.changes:
-            raise _nothing_to_convert(
-                self.declined, "node", "the model computes nothing in float32"
-            )
+            raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
         emit_halves(plan, Editor(job.model, settings.target))
         self._apply(_AFTER_HALVES)
 
@@ -161,6 +181,18 @@ class Conversion:
     def _apply(self, rules: Sequence[str]) -> None:
         chosen = [rule for rule in select() if rule.name in rules]
         rewrite(self.job.model, chosen, self.settings.target)
+
+    def _inline_functions(self, why: str) -> None:
+        if self.job.model.functions:
+            self.job.model = InlinePass()(self.job.model).model
+            self.notes.append(f"Local functions were inlined, {why}.")
+
+    def _warn_of_unused_in_any_node(self) -> None:
+        self._warn_of_unused(
+            pattern
+            for pattern in self.settings.keep
+            if not any(matches_node(pattern, node) for node in all_nodes(self.job.model))
+        )
 
     def _warn_of_unused(self, patterns: Iterable[re.Pattern[str]]) -> None:
         self.warnings += (f"--keep '{pattern.pattern}' matches no layer." for pattern in patterns)

@@ -131,7 +131,13 @@ class Job:
         return summarize(source.skeleton, source.name, size)
 
     def report(
-        self, command: str, target: str | None, draft: Draft, verdict: Verdict | None
+        self,
+        command: str,
+        target: str | None,
+        draft: Draft,
+        verdict: Verdict | None,
+        *,
+        timed: bool = True,
     ) -> Report:
         skipped = Verification(Status.UNCHECKED, unchecked=["Verification was turned off."])
         verdict = verdict or Verdict(skipped)
@@ -144,7 +150,7 @@ class Job:
             warnings=verdict.warnings,
             notes=(self.data.notes if self.data else []) + verdict.notes,
         )
-        if self._references and verdict.record.status is not Status.FAILED:
+        if timed and self._references and verdict.record.status is not Status.FAILED:
             self._time(report, draft)
         return report
 

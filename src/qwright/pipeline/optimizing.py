@@ -1,16 +1,56 @@
 """`optimize`: apply the rules, and hold the result to their promise."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
+import onnx_ir as ir
+
 from qwright.graph.load import ModelLike
+from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.job import OutputLike, names, start
+from qwright.pipeline.capacity import size_warnings
+from qwright.pipeline.checking import check_result
+from qwright.pipeline.deploying import Deployment
+from qwright.pipeline.job import Job, OutputLike, names, start
 from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
-from qwright.report import InterfaceChange, progress
+from qwright.report import InputError, InterfaceChange, progress
+from qwright.rewrite.driver import rewrite
+from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import select
 from qwright.runtime.data import DataLike, DataOptions
-from qwright.targets import target_named
+from qwright.shapes.fixing import open_dims
+from qwright.targets import Target, target_named
+
+_FUSIONS = ("fuse-gelu", "fuse-layer-norm", "fuse-quantized-gelu", "fuse-quantized-layer-norm")
+_HAS_EVERY_FUSION = 20
+
+
+def rules_for(
+    target: Target, allow: str | Iterable[str] = (), skip: str | Iterable[str] = ()
+) -> list[Rule]:
+    return select(names(allow), names(skip), target)
+
+
+def require_fixed_shapes(model: ir.Model, target: Target) -> None:
+    if target.needs_fixed_shapes and (dims := open_dims(model)):
+        options = " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in dims)
+        raise InputError(
+            f"The {target.name} target runs only fixed shapes, and the inputs have dynamic dims."
+            f" Give each a size: {options}"
+        )
+
+
+def _raise_opset_to_fuse(job: Job, rules: Sequence[Rule], target: Target) -> list[str]:
+    """A target that runs only units lacks some of the parts. Returns the report's notes."""
+    if not target.quantizes_every_tensor or (own := opset_of(job.model)) >= _HAS_EVERY_FUSION:
+        return []
+    trial = rewrite(job.load(), [rule for rule in rules if rule.name in _FUSIONS], target)
+    if not trial.wanted_opset:
+        return []
+    job.opset = trial.wanted_opset
+    job.model = job.load()
+    return [f"The opset was raised from {own} to {job.opset} for fused operators."]
 
 
 def optimize(
@@ -28,23 +68,31 @@ def optimize(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     verify: bool = True,
+    verify_on: str = "cpu",
+    precompile: bool = False,
+    soc: str | int | None = None,
 ) -> Result:
     """Rewrite a model without changing its results, except by the rules in `allow`.
 
     Raises `InputError` for bad input, and `VerificationError` if the result fails its check.
     """
-    chosen, rules = target_named(target), select(names(allow), names(skip))
+    chosen = target_named(target)
+    rules = rules_for(chosen, allow, skip)
+    deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
     with start(
         model, output, data, dim, opset, options=DataOptions(tokenizer, preprocessor, mean, std)
     ) as job:
+        require_fixed_shapes(job.model, chosen)
+        notes = _raise_opset_to_fuse(job, rules, chosen) if opset is None else []
         if verify:
             job.reference(optimized=False, inputs_for=job.model)
         progress("Applying the rules")
         stages, history = run_stages(job, rules, chosen)
         draft = job.draft(Skeleton.of(job.model), history.boundaries)
         verdict = verify_stages(job, stages, draft) if verify else None
-        report = job.report("optimize", target, draft, verdict)
+        report = job.report("optimize", target, draft, verdict, timed=deployment.is_timed)
         report.changes, report.declined = history.changes(), history.declines()
+        report.notes += notes
         report.interface = [
             InterfaceChange(
                 edge.name,
@@ -56,10 +104,14 @@ def optimize(
             )
             for edge in history.boundaries
         ]
+        report.warnings += size_warnings(job.model, draft.size, chosen)
         if not history.settled:
             report.warnings.append("The rules were stopped at their limit before they settled.")
         way_out = "Leave out --opset." if job.converts_opset else "Please report this model."
+        way_out = "Give the model's own opset as --opset." if notes else way_out
         if (culprit := report.verification.broken_by) is not None:
             option = "leave out --allow" if culprit in names(allow) else "use --skip"
             way_out = f"The first rule to break it was {culprit}: {option} {culprit}."
-        return job.deliver(draft, report, way_out)
+        decides = verify and not deployment.verifies
+        way_out = check_result(draft, chosen, report, decides=decides) or way_out
+        return job.deliver(deployment.finish(job, draft, report), report, way_out)

@@ -91,7 +91,8 @@ class Observer:
         self._sites: dict[Part, list[Site]] = {part: [] for part in parts}
         for site in sites:  # an input of the model is seen in the part of its first reader
             names = [str(site.value.name), *(layer.output for layer in site.readers)]
-            self._sites[next(p for n in names for p in parts if n in p.defines)].append(site)
+            home = next((p for n in names for p in parts if n in p.defines), parts[0])
+            self._sites[home].append(site)
         self._taps = {
             part: [str(s.value.name) for s in self._sites[part]] + list(map(_input, layers))
             for part, layers in self._layers.items()
@@ -117,7 +118,7 @@ class Observer:
                 masks = [state[name] for name in self._masks if name in state]
                 for site in self._sites[part]:
                     for tensor in tensors[str(site.value.name)]:
-                        rows = _rows(tensor, site.is_image, masks)
+                        rows = _rows(tensor, site.is_image, [] if site.is_shared else masks)
                         (site.fitted if is_fitted else site.unseen).add(rows)
                 for layer, sums in shared.values() if is_fitted else ():
                     self._add(sums, layer, tensors, masks)
@@ -163,7 +164,7 @@ def _rows(tensor: Array, is_image: bool, masks: list[Array]) -> Array:
     if is_image:
         channels_first = tensor[0] if len(tensor) == 1 else tensor.swapaxes(0, 1)
         return _finite(channels_first.reshape(tensor.shape[1], -1).T)
-    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = tensor.reshape(-1, *tensor.shape[-1:] or [1])
     for mask in masks:
         fits = mask.ndim == 2 and tensor.shape[:-1] in (mask.shape, (mask.size,))
         if fits and mask.any() and np.isin(mask, (0, 1)).all():

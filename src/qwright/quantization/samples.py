@@ -1,8 +1,10 @@
 """Keep some samples away from the fitting, so that they can judge it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
 
 _ONE_IN, _MOST_UNSEEN, _FEWEST_TO_SPLIT = 8, 32, 4
@@ -11,11 +13,17 @@ _ONE_IN, _MOST_UNSEEN, _FEWEST_TO_SPLIT = 8, 32, 4
 @dataclass(frozen=True)
 class Samples:
     everything: Sequence[Feed]
+    made_up: int = 0  # how many at the end are not the user's
+
+    def plus(self, made_up: Feed | None) -> "Samples":
+        if made_up is None:
+            return self
+        return Samples(Spool(itertools.chain(self.everything, [made_up])), self.made_up + 1)
 
     @property
     def _held_back(self) -> range:
         """Evenly spaced, since data often comes sorted by class or by length."""
-        count = len(self.everything)
+        count = len(self.everything) - self.made_up
         if count < _FEWEST_TO_SPLIT:
             return range(0)
         step = min(count, max(_ONE_IN, -(-count // _MOST_UNSEEN)))

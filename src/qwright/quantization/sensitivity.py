@@ -63,7 +63,7 @@ def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Targe
     for index, (site, candidate) in enumerate(probes.items()):
         value = twins[site.value]
         uses = [(nodes[layer.node], 0) for layer in site.readers]
-        if site.writer is not None:
+        if site.writer is not None or site.is_shared:
             uses = list(value.uses())
         for graph in dict.fromkeys(node.graph for node, _ in uses):
             local = [(node, place) for node, place in uses if node.graph is graph]

@@ -37,6 +37,8 @@ class Settings:
     block_size: int | None = None
     symmetric: bool = False
     accuracy_level: int | None = None
+    mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
+    min_sqnr: float | None = None
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -52,6 +54,10 @@ class Settings:
         self._check_block_options()
         if self.activations != "uint8" and self.ranges == "dynamic":
             raise InputError("Dynamic ranges give uint8. Leave out --activations or --ranges.")
+        if self.is_whole and self.ranges == "dynamic":
+            raise InputError(
+                f"The {self.target.name} target runs only static ranges. Leave out --ranges."
+            )
         if not self.has_data and (self.is_static_only or self.calibration != "search"):
             raise InputError("Static ranges are measured on samples. Give --data.")
 
@@ -130,7 +136,12 @@ class Settings:
 
     @property
     def is_static_only(self) -> bool:
-        return self.ranges == "static" or self.activations != "uint8"
+        return self.ranges == "static" or self.activations != "uint8" or self.is_whole
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every tensor is quantized, and not only the inputs of layers."""
+        return self.target.quantizes_every_tensor and not (self.blocks or self.half)
 
     @property
     def highest_weight(self) -> int:

@@ -32,6 +32,7 @@ class Site:
     is_image: bool  # its channels lie on axis 1, and not on the last
     readers: list[Layer] = field(default_factory=list)
     writer: ir.Node | None = None  # the convolution or connector that gives it as codes
+    is_shared: bool = False  # all that read it get the codes, whatever writes it
     pooled_from: "Site | None" = None  # MaxPool runs on the codes as they are, so that one decides
     fitted: ChannelStatistics = field(default_factory=ChannelStatistics)
     unseen: ChannelStatistics = field(default_factory=ChannelStatistics)

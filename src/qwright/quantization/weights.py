@@ -33,9 +33,10 @@ def round_weight(sharing: Sequence[Choice], settings: Settings) -> RoundedWeight
     if choice.smoothing is not None:
         matrix = matrix * (choice.smoothing if layer.is_depthwise else factors[:, np.newaxis])
     bias = None
-    if layer.node.op_type == "Conv" and (choice.grid or choice.output_smoothing is not None):
+    takes_bias = ("Conv", "Gemm") if settings.is_whole else ("Conv",)
+    if layer.node.op_type in takes_bias and (choice.grid or choice.output_smoothing is not None):
         stated = constant(operand(layer.node, 2))
-        bias = np.zeros(matrix.shape[1], FLOAT32) if stated is None else stated
+        bias = np.zeros(matrix.shape[1], FLOAT32) if stated is None else stated.ravel()
     if choice.output_smoothing is not None and bias is not None:
         matrix, bias = matrix / choice.output_smoothing, bias / choice.output_smoothing
 

@@ -26,6 +26,7 @@ class History:
     declined: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
     boundaries: list[QuantBoundary] = field(default_factory=list)
     settled: bool = False
+    wanted_opset: int = 0  # the highest for lack of which a rule declined
 
     def promise(self) -> Fidelity:
         """The weakest promise of any rule that fired."""
@@ -110,3 +111,4 @@ class _Driver:
             if declined is not None:
                 name = label(root) if isinstance(root, ir.Node) else str(root.name)
                 self.history.declined[rule.name, declined.reason].append(name)
+                self.history.wanted_opset = max(self.history.wanted_opset, declined.opset)

@@ -103,6 +103,12 @@ def permutation(transpose: ir.Node, edit: Editor) -> list[int] | None:
     return None if rank is None else list(reversed(range(rank)))
 
 
+def exceeds_rank(value: ir.Value, edit: Editor) -> bool:
+    """Whether it has more axes than the target takes."""
+    limit = edit.target.max_rank
+    return limit is not None and (edit.shapes[value].rank or 0) > limit
+
+
 def is_never_negative(value: ir.Value) -> bool:
     if producer(value, "Relu", "Abs", "Sigmoid", "HardSigmoid", "Softmax", "Exp"):
         return True

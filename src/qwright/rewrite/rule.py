@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.targets import Target
 
 ANY_NODE = "*"
 INITIALIZER = "<initializer>"  # as a root: the rule is given each initializer in place of a node
@@ -17,6 +18,11 @@ class Declined:
     """The pattern is there, but the rule cannot prove its conditions."""
 
     reason: str
+    opset: int = 0  # the one that would let the rule fire
+
+
+def needs_opset(op_type: str, since: int) -> Declined:
+    return Declined(f"{op_type} needs --opset {since} or later", since)
 
 
 Outcome: TypeAlias = Declined | None
@@ -34,9 +40,15 @@ class Rule:
     apply: Callable[[Any, Editor], Outcome]
     on_request: bool  # it loses accuracy, or changes the format or interface: it waits for --allow
     changes_interface: bool = False
+    is_needed_by: Callable[[Target], bool] | None = None  # there it does not wait for --allow
 
 
 REGISTRY: dict[str, Rule] = {}
+
+
+def runs_only_units(target: Target) -> bool:
+    """As `needed_by`: a node there must have a DQ before each input and a Q after each output."""
+    return target.quantizes_every_tensor
 
 
 def rule(
@@ -45,6 +57,7 @@ def rule(
     *,
     on_request: bool = False,
     changes_interface: bool = False,
+    needed_by: Callable[[Target], bool] | None = None,
 ) -> Callable[[Body], Body]:
     """Register a function as a rule. Its name and its docstring's first line are what users see."""
 
@@ -58,6 +71,7 @@ def rule(
             body,
             on_request or changes_interface or fidelity is Fidelity.LOSSY,
             changes_interface,
+            needed_by,
         )
         return body
 

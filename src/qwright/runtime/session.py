@@ -19,10 +19,11 @@ Feed: TypeAlias = Mapping[str, Any]
 
 _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 _FATAL_ONLY = 4
+CPU = "CPUExecutionProvider"
 
 
 @functools.cache
-def _runtime() -> Any:
+def runtime() -> Any:
     """Imported on use: much work needs no run, and the import takes a while."""
     import onnxruntime
 
@@ -47,7 +48,7 @@ class Session:
     def __init__(
         self, model: Path | bytes, *, optimized: bool, threads: int = 0, spins: bool = True
     ) -> None:
-        ort = _runtime()
+        ort = runtime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
@@ -60,14 +61,17 @@ class Session:
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _FATAL_ONLY
         try:
-            self._session = ort.InferenceSession(
-                model, options, ["CPUExecutionProvider"], enable_fallback=False
-            )
+            providers = self._providers(options)
+            self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         except Exception as error:
             raise RunError(error) from None
         outputs = self._session.get_outputs()
         self._names = [output.name for output in outputs]
         self._beyond_numpy = any(_BEYOND_NUMPY.match(output.type) for output in outputs)
+
+    def _providers(self, options: Any) -> list[str] | None:
+        """A back end from a plugin has no name to give here, and adds itself to `options`."""
+        return [CPU]
 
     def run(self, feed: Feed) -> dict[str, Any]:
         try:
@@ -89,9 +93,9 @@ def _is_ml_dtype(value: object) -> bool:
 
 def _to_runtime(array: Array) -> Any:
     if not _is_ml_dtype(array):
-        return _runtime().OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+        return runtime().OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
     tensor = ir.Tensor(array)
-    value = _runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, int(tensor.dtype))
+    value = runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, int(tensor.dtype))
     ctypes.memmove(value.data_ptr(), tensor.tobytes(), tensor.nbytes)
     return value
 

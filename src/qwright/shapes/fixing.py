@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qwright.graph.walk import graphs_under, values_of
 from qwright.report import InputError, listed, unknown_name
 from qwright.shapes.declared import dim_name, input_symbols, name_of_unnamed
-from qwright.shapes.dim import Size, substitute
+from qwright.shapes.dim import Dim, Size, substitute
 from qwright.shapes.dim_text import read_expression
 from qwright.shapes.engine import Engine
 
@@ -20,12 +20,7 @@ def fix_dims(model: ir.Model, sizes: Mapping[str, int]) -> None:
     if not sizes:
         return
     symbols = input_symbols(model, expressions=True)
-    unnamed = {
-        name_of_unnamed(value, axis): (value, axis)
-        for value in model.graph.inputs
-        for axis, dim in enumerate(value.shape or ())
-        if (dim < 0 if isinstance(dim, int) else not dim_name(dim))
-    }
+    unnamed = _unnamed_dims(model)
     _check(sizes, [*symbols, *unnamed])
     fixed: dict[str, Size] = {name: int(size) for name, size in sizes.items()}
     for name in (unnamed.keys() - symbols.keys()) & sizes.keys():
@@ -52,6 +47,22 @@ def fix_dims(model: ir.Model, sizes: Mapping[str, int]) -> None:
         if value.shape is not None and found is not None and len(found) == len(value.shape):
             pairs = zip(found, value.shape, strict=True)
             value.shape = ir.Shape([new if isinstance(new, int) else old for new, old in pairs])
+
+
+def open_dims(model: ir.Model) -> list[str]:
+    """The names that `fix_dims` needs to leave no input with a dynamic dim."""
+    symbols = input_symbols(model, expressions=True)
+    free = [name for name, size in symbols.items() if size == Dim.symbol(name)]
+    return list(dict.fromkeys([*free, *_unnamed_dims(model)]))
+
+
+def _unnamed_dims(model: ir.Model) -> dict[str, tuple[ir.Value, int]]:
+    return {
+        name_of_unnamed(value, axis): (value, axis)
+        for value in model.graph.inputs
+        for axis, dim in enumerate(value.shape or ())
+        if (dim < 0 if isinstance(dim, int) else not dim_name(dim))
+    }
 
 
 def _check(sizes: Mapping[str, int], names: list[str]) -> None:

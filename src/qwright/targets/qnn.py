@@ -61,6 +61,8 @@ _OUTSIDE_PRODUCT = Limit(
     mend=REQUANTIZE,
 )
 _ONE_OUTPUT = Limit("it has a second output", when(outputs().above(1)))
+_ONE_INPUT = Limit("it has only one input", when(given(1).among(False)), mend=OPTIMIZE)
+_STORED_OUTPUT = Limit("it makes a constant output", when(matches("stored output").among(True)))
 _PAD_AXES = Limit("it names its axes", when(given(3).among(True)), mend=OPTIMIZE)
 _NO_AXES = Limit(
     "it reduces no axis", when(attribute("noop_with_empty_axes").among(1), given(1).among(False))
@@ -76,7 +78,8 @@ _ELEMENTWISE = {
     **rows("Sqrt Tanh Elu Softplus", _FLOATS, FOUR_AXES, codes=_ALL),
     **rows("Gelu com.microsoft.Gelu", _FLOATS, FOUR_AXES_AS_CODES, codes=_ALL),
     **rows("Reciprocal PRelu", _FLOATS, codes=_ALL),
-    **rows("Mish com.microsoft.QuickGelu ThresholdedRelu Sum IsNaN", _FLOATS),
+    **rows("Mish com.microsoft.QuickGelu ThresholdedRelu IsNaN", _FLOATS),
+    **rows("Sum", _FLOATS, _ONE_INPUT),
     **rows("Selu", _FLOATS, FOUR_AXES),
     **rows("Tan", _FLOATS, _NO_FIFTH_AXIS),
     **rows("Sign", _FLOATS, FOUR_AXES_AS_CODES, _NO_FIFTH_AXIS, codes=_NO_INT16),
@@ -92,8 +95,8 @@ _ELEMENTWISE = {
     **rows("Clip", _NUMBERS, *fixed("bound", 1, 2), codes=_NO_INT16),
     **rows("Add Sub Mul Div", _NUMBERS, *NARROWED, codes=_ALL),
     **rows("Mod", f"{_NUMBERS} uint8", FOUR_AXES, *NARROWED),
-    **rows("Max", _NUMBERS, FOUR_AXES_IN_FLOAT, codes=_ALL),
-    **rows("Min", _NUMBERS, FOUR_AXES_IN_FLOAT, codes=_NO_INT16),
+    **rows("Max", _NUMBERS, _ONE_INPUT, FOUR_AXES_IN_FLOAT, codes=_ALL),
+    **rows("Min", _NUMBERS, _ONE_INPUT, FOUR_AXES_IN_FLOAT, codes=_NO_INT16),
     **rows("Equal Greater GreaterOrEqual Less LessOrEqual", _NUMBERS, codes=_ALL),
     **rows("And Or Xor Not", "bool", FOUR_AXES),
     **rows("Where", _NUMBERS, codes=_ALL, typed_by=1),
@@ -180,7 +183,7 @@ _MOVES = {
 
 _OUTSIDE_UNITS: dict[str, Row] = {
     **rows("QuantizeLinear", _ALL, *quantizer(OUTPUT), typed_by=OUTPUT),
-    **rows("DequantizeLinear", f"{_ALL} int4", *quantizer(0), COMPUTED_CODES),
+    **rows("DequantizeLinear", f"{_ALL} int4", *quantizer(0), COMPUTED_CODES, _STORED_OUTPUT),
 }
 
 QNN = Target(

@@ -74,6 +74,11 @@ _SUMMED_AXIS = "its weight's scales lie along the axis that is summed"
 _FLOAT_BIAS = when(_UNIT, codes(1).outside("none"), codes(2).among("none"))
 _LAYER = [
     Limit(
+        "it is no whole node unit, so what the runtime quantizes for it falls back",
+        when(matches("half quantized").among(True)),
+        mend=OPTIMIZE,
+    ),
+    Limit(
         "its weight is float, so it runs in float if the runtime's optimizer is off",
         when(_UNIT, codes(1).among("none")),
         Effect.SLOW,
@@ -157,6 +162,10 @@ CAST = [
         "it casts to a type that the NPU lacks",
         when(dtype(OUTPUT).outside("float32", "float16", "int32", "int64", "bool", "uint8")),
     ),
+    Limit(
+        "it casts float16 to bool or uint8",
+        when(dtype(0).among("float16"), dtype(OUTPUT).among("bool", "uint8")),
+    ),
     Limit("it casts to int64", when(dtype(OUTPUT).among("int64"), dtype(0).outside("int32"))),
 ]
 
@@ -177,6 +186,11 @@ _NOT_FROM_Q = "it reads codes that come from a node other than a Q"
 COMPUTED_CODES = Limit(_NOT_FROM_Q, when(matches("computed codes").among(True)), mend=REQUANTIZE)
 
 EVERY_OPERATOR = (
+    Limit(
+        "a scale is negative, which the NPU may refuse",
+        when(matches("negative scale").among(True)),
+        mend=REQUANTIZE,
+    ),
     _in_unit(_NOT_FROM_Q, *COMPUTED_CODES.conditions),
     *(
         _in_unit(

@@ -1,5 +1,7 @@
 """What the original model gives on the samples, kept so that one model is in memory at a time."""
 
+import copy
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -100,6 +102,14 @@ class Reference:
         if (decoder := self.decoder) is None:
             return None
         return decoder.ids if outputs[decoder.logits].shape[:2] == feed[decoder.ids].shape else None
+
+    def first(self, count: int | None) -> "Reference":
+        """The same on fewer samples."""
+        if count is None:
+            return self
+        fewer = copy.copy(self)
+        fewer.feeds = list(itertools.islice(self.feeds, count))
+        return fewer
 
     def outputs(self) -> Iterator[dict[str, Any]]:
         with self._spool.open("rb") as spool:

@@ -1,16 +1,20 @@
 """Hold a result to the promise of the changes that made it."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from qwright.graph.boundary import across
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, progress
+from qwright.runtime.backends import Backend
 from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin, uses_bfloat16
-from qwright.runtime.session import RunError, Session
+from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.verification.measures import Meter
+from qwright.verification.on_backend import measure_on
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.rewritten import judge_rewritten
 from qwright.verification.structure import check_structure, uses_float16
@@ -84,6 +88,21 @@ class Verifier:
             verdict.record.status = Status.FAILED
         return verdict
 
+    def verify_on(
+        self, backend: Backend, session: Session, draft: Draft, on_cpu: Verification
+    ) -> Verdict:
+        """A back end has arithmetic of its own, so there every change is judged as a lossy one."""
+        run = functools.partial(_run_across, session, draft)
+        record, notes = measure_on(backend, run, self.reference)
+        record.promise, record.on_cpu = on_cpu.promise, on_cpu
+        verdict = Verdict(record, notes=notes)
+        try:
+            self._judge_lossy(verdict)
+        except _Failure as error:
+            record.status, record.failure = Status.FAILED, f"on {backend.description}, {error}"
+        verdict.warnings = [f"{backend.description}: {text}" for text in verdict.warnings]
+        return verdict
+
     def _measure(self, draft: Draft, *, optimized: bool) -> Measurement:
         return self._measure_on(Session(draft.written(), optimized=optimized), draft)
 
@@ -98,10 +117,7 @@ class Verifier:
         return self._measure_on(scratch_session(rounding_twin(draft.skeleton), self.scratch), draft)
 
     def _measure_on(self, session: Session, draft: Draft) -> Measurement:
-        edges = draft.boundaries
-        return self.reference.measure(
-            lambda feed: across(session.run(across(feed, edges, inputs=True)), edges, inputs=False)
-        )
+        return self.reference.measure(functools.partial(_run_across, session, draft))
 
     def _judge_lossy(self, verdict: Verdict) -> None:
         record = verdict.record
@@ -182,6 +198,11 @@ class Verifier:
             return self.reference.measure(Session(self.reference.file, optimized=True).run).meters
         except RunError:
             return None
+
+
+def _run_across(session: Session, draft: Draft, feed: Feed) -> dict[str, Any]:
+    edges = draft.boundaries
+    return across(session.run(across(feed, edges, inputs=True)), edges, inputs=False)
 
 
 def _describe(error: OutputError) -> str:

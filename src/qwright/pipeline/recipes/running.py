@@ -24,6 +24,7 @@ def run(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     verify: bool = True,
+    verify_on: str | None = None,
     cache: bool = True,
 ) -> Result:
     """Take the steps of a TOML recipe or an Olive workflow, verify the result, and write it.
@@ -37,6 +38,7 @@ def run(
         "mean": None if mean is None else list(map(float, mean)),
         "std": None if std is None else list(map(float, std)),
         "verify": None if verify else False,
+        "verify_on": verify_on,
     }
     overrides = {key: value for key, value in given.items() if value is not None}
     loaded = load_recipe(recipe, output, data, overrides)

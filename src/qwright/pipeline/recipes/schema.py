@@ -81,6 +81,9 @@ class Document(Table):
     mean: OneOrMore[FiniteFloat] | None = None
     std: OneOrMore[FiniteFloat] | None = None
     verify: bool = True
+    verify_on: str = "cpu"
+    precompile: bool = False
+    soc: Annotated[str | None, BeforeValidator(lambda x: str(x) if type(x) is int else x)] = None
     min_sqnr: FiniteFloat | None = None
     external_data: ExternalData = ExternalData()
     steps: list[dict[str, Any]]  # checked apart, since that has to import the verbs

@@ -66,10 +66,16 @@ class BlockEmitter:
         edit, node, form = self._edit, choice.layer.node, weight.format
         codes, *parameters = self._packed(choice, weight)
         table = edit.op(node, "Reshape", codes, self._integers(node, 0, -1))
+        has_odd_nibble = (
+            form.bits == 4 and not form.symmetric and weight.scales.shape.numpy()[1] % 2
+        )
+        if is_padded := has_odd_nibble and edit.target.wants_whole_zero_point_bytes:
+            table = edit.op(node, "Pad", table, self._integers(node, 0, 0, 0, form.size // 2))
+            parameters[0] = edit.op(node, "Pad", parameters[0], self._integers(node, 0, 0, 0, 1))
         inputs = [table, required(node, 1), *parameters]
         options = {"bits": form.bits, "block_size": form.size, "gather_axis": 0, "quantize_axis": 1}
         rows = edit.op(node, "GatherBlockQuantized", *inputs, domain=MICROSOFT, **options)
-        if weight.inner_size % form.size == 0:
+        if weight.inner_size % form.size == 0 and not is_padded:
             return rows
         bounds = (self._integers(node, bound) for bound in (0, weight.inner_size, -1))
         return edit.op(node, "Slice", rows, *bounds)

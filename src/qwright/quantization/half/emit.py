@@ -5,12 +5,11 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import attribute, required
 from qwright.graph.retyping import cast_after, converted, retype_attributes, with_element
-from qwright.graph.weights import deferred
-from qwright.quantization.half.masks import clamped
+from qwright.quantization.half.limits import Limits
 from qwright.quantization.half.plan import HalfPlan
 from qwright.quantization.half.wiring import Slot
+from qwright.quantization.masks import clamp_masks
 from qwright.rewrite.editor import Editor
 
 _FLOAT = ir.DataType.FLOAT
@@ -19,10 +18,10 @@ _COPIED_BYTES = 1 << 16  # a larger constant that is read in both types is cast,
 
 def emit_halves(plan: HalfPlan, edit: Editor) -> None:
     wiring = plan.wiring
-    _clamp_masks(plan, edit)
+    clamp_masks(plan.masks, Limits.of(plan.half).mask, edit)  # in float32 too, before a later Cast
     for value, slots in wiring.readers.items():
         if value not in wiring.writer:
-            _convert_constants([slot for slot in slots if plan.is_half(slot.unit)], plan, edit)
+            _convert_constants([slot for slot in slots if plan.stores_half(slot.unit)], plan, edit)
     edit.flush()
     for node in wiring.nodes.values():
         if plan.is_half(node):
@@ -43,24 +42,6 @@ def emit_halves(plan: HalfPlan, edit: Editor) -> None:
                 cast.metadata_props.update(value.metadata_props)
 
 
-def _clamp_masks(plan: HalfPlan, edit: Editor) -> None:
-    """Also in float32 nodes, since what they give may be cast later."""
-    made: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
-    for node, index in sorted(plan.masks.uses, key=lambda use: (edit.position(use[0]), use[1])):
-        if index < 0:
-            edit.set_attribute(node, "value", _clamped(attribute(node, "value"), plan.half))
-            continue
-        value = required(node, index)
-        if (value, node.graph) not in made and (tensor := constant_tensor(value)) is not None:
-            name = f"{value.name}_clamped"
-            made[value, node.graph] = edit.constant(node, _clamped(tensor, plan.half), name)
-        edit.set_input(node, index, made[value, node.graph])
-
-
-def _clamped(tensor: ir.TensorProtocol, half: ir.DataType) -> ir.TensorProtocol:
-    return deferred(lambda: clamped(tensor.numpy(), half), tensor.dtype, tensor.shape.numpy())
-
-
 def _convert_constants(slots: list[Slot], plan: HalfPlan, edit: Editor) -> None:
     by_value: dict[ir.Value, list[Slot]] = defaultdict(list)  # clamping has parted some
     for slot in slots:
@@ -72,13 +53,16 @@ def _convert_constants(slots: list[Slot], plan: HalfPlan, edit: Editor) -> None:
         is_only_half = len(readers) == len(value.uses()) + list(graph.outputs).count(value)
         if tensor is not None and is_only_half and value.is_initializer():
             value.const_value, value.type = converted(tensor, plan.half), ir.TensorType(plan.half)
-            continue
-        if tensor is not None and len(graph) and (is_only_half or tensor.nbytes <= _COPIED_BYTES):
+            half = value
+        elif tensor is not None and len(graph) and (is_only_half or tensor.nbytes <= _COPIED_BYTES):
             half = edit.constant(
                 graph[0], converted(tensor, plan.half), f"{value.name}_{plan.name}"
             )
         else:
             half = cast_after(value, plan.half, edit.fresh_name(f"{value.name}_{plan.name}"))
+        wide = None
+        if not all(plan.is_half(slot.unit) for slot in readers):  # runtimes fold this as they load
+            wide = cast_after(half, _FLOAT, edit.fresh_name(f"{value.name}_float32"))
         for slot in readers:
-            slot.connect(half)
+            slot.connect(half if wide is None or plan.is_half(slot.unit) else wide)
         edit.release(value)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.kernels.formats import Array
 from qwright.quantization.half.limits import Limits
-from qwright.quantization.half.masks import Masks
 from qwright.quantization.half.wiring import Wiring
+from qwright.quantization.masks import Masks
 from qwright.quantization.observe import parts_of
 from qwright.quantization.sites import observable_nodes
 from qwright.report import progress

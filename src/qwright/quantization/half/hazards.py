@@ -11,8 +11,8 @@ from qwright.graph.operators import MOVES_DATA, operand, operator, producer, req
 from qwright.graph.walk import subgraphs
 from qwright.graph.weights import chunks
 from qwright.quantization.half.limits import Limits
-from qwright.quantization.half.masks import Masks, constants_of
 from qwright.quantization.half.wiring import Wiring
+from qwright.quantization.masks import Masks, constants_of
 from qwright.runtime.sizes import is_mask
 
 _JOINS = MOVES_DATA | {"Add", "Sum", "Sub", "Max", "Min", "Concat", "Where", "Pad", "Cast", "Abs"}

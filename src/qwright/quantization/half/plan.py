@@ -15,8 +15,9 @@ from qwright.quantization.cut import NEVER, Network
 from qwright.quantization.half.evidence import observe_sizes, observed_hazards
 from qwright.quantization.half.hazards import Hazards
 from qwright.quantization.half.limits import Limits
-from qwright.quantization.half.masks import Masks, find_masks
+from qwright.quantization.half.sums import LONG_SUM, long_sums
 from qwright.quantization.half.wiring import FIXED, INTERFACE, Unit, Wiring
+from qwright.quantization.masks import Masks, find_masks
 from qwright.quantization.plan import matches_node
 from qwright.quantization.settings import Settings
 from qwright.report import Change, Decline, Fidelity
@@ -45,9 +46,13 @@ class HalfPlan:
     def is_half(self, unit: Unit) -> bool:
         return unit in self.wiring.nodes and unit not in self.in_float32
 
+    def stores_half(self, unit: Unit) -> bool:
+        """Whether its constants may be stored in the 16-bit type."""
+        return self.is_half(unit) or self.in_float32.get(unit) == LONG_SUM
+
     def changes(self) -> list[Change]:
         counts = {
-            self.name: len({n for unit, n in self.wiring.nodes.items() if self.is_half(unit)}),
+            self.name: len({n for u, n in self.wiring.nodes.items() if self.stores_half(u)}),
             "clamp-mask": len(self.masks.uses),
         }
         return [Change(name, Fidelity.LOSSY, count) for name, count in counts.items() if count]
@@ -70,7 +75,8 @@ def plan_halves(
     """The model's names must be unique, and it must have no local functions."""
     half = settings.half
     assert half is not None and settings.float_format is not None
-    wiring, masks = Wiring(model, half), find_masks(model, half)
+    wiring = Wiring(model, half, settings.target)
+    masks = find_masks(model, Limits.of(half).mask)
     seen = observe_sizes(model, wiring, feeds, scratch) if feeds else {}
     hazards = Hazards(model.graph, wiring, masks, half, seen)
     forced = _kept(wiring, settings.keep) | wiring.lacking
@@ -79,6 +85,8 @@ def plan_halves(
             forced.setdefault(unit, reason)
     for node, reason in hazards.nodes.items():
         forced.setdefault(node, reason)
+    for node in long_sums(wiring.nodes.values(), wiring.shapes, settings.target.longest_half_sum):
+        forced.setdefault(node, LONG_SUM)
     return HalfPlan(settings.float_format, half, wiring, masks, _fewest_casts(wiring, forced))
 
 

@@ -15,6 +15,7 @@ from qwright.graph.walk import nodes_under, subgraphs
 from qwright.runtime.emulation import element_types
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
+from qwright.targets import Target
 
 Unit: TypeAlias = Hashable  # a node, or one of the values that an If, Loop or Scan passes on
 INTERFACE, FIXED = "interface", "fixed"  # units that are always float32
@@ -58,8 +59,8 @@ class Slot:
 
 
 class Wiring:
-    def __init__(self, model: ir.Model, half: ir.DataType) -> None:
-        self._opsets, self._half = model.opset_imports, half
+    def __init__(self, model: ir.Model, half: ir.DataType, target: Target) -> None:
+        self._opsets, self._half, self._target = model.opset_imports, half, target
         self.shapes = Shapes(model)
         types = element_types(model, self.shapes)
         self.floats = {value for value, dtype in types.items() if dtype == ir.DataType.FLOAT}
@@ -104,6 +105,8 @@ class Wiring:
         """The inputs and outputs that can take the 16-bit type."""
         name = operator(node)
         inputs, outputs = set(range(len(node.inputs))), set(range(len(node.outputs)))
+        if self._target_lacks_half(name):
+            return set(), set()
         if name in _CONTRIB and self._half == ir.DataType.FLOAT16:
             return inputs.difference(_CONTRIB[name][0]), outputs.difference(_CONTRIB[name][1])
         # A quantizer's steps would move with its scale. Blocked weights' scales are made to fit.
@@ -125,6 +128,11 @@ class Wiring:
 
         inputs = free(inputs, schema.inputs).difference(_FLOAT32_INPUTS.get(name, ()))
         return inputs, free(outputs, schema.outputs)
+
+    def _target_lacks_half(self, name: str) -> bool:
+        """In 16 bits the node would leave a GPU for the CPU."""
+        target = self._target
+        return target.takes(name, "float32") and not target.takes(name, self._half.numpy().name)
 
     def _wire_bodies(self, node: ir.Node) -> None:
         """A value keeps one type on its way into, around and out of a body."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from qwright.report import InputError, unknown_name
 from qwright.rewrite.rule import REGISTRY, Rule
+from qwright.targets import Target
 
 # Rules are tried on a node in this order, and within a family in the order of definition.
 FAMILIES = (
@@ -16,16 +17,22 @@ FAMILIES = (
     "transposes",
     "slices",
     "casts",
+    "narrowing",
     "normalizations",
     "activations",
     "affine",
     "padding",
+    "plain_pads",
+    "ranks",
     "qdq_pairs",
     "clamps",
     "quantized_constants",
     "propagation",
     "signedness",
+    "whole_units",
+    "quantized_fusions",
     "unit_weights",
+    "unit_constants",
     "lossy_pairs",
     "lowering",
     "raising",
@@ -44,8 +51,10 @@ def all_rules() -> list[Rule]:
     return sorted(REGISTRY.values(), key=family)
 
 
-def select(allow: Collection[str] = (), skip: Collection[str] = ()) -> list[Rule]:
-    """The default rules, with those allowed and without those skipped."""
+def select(
+    allow: Collection[str] = (), skip: Collection[str] = (), target: Target | None = None
+) -> list[Rule]:
+    """The default rules, with those allowed or needed by the target, and without those skipped."""
     for name in (*allow, *skip):
         if name not in REGISTRY:
             raise unknown_name("rule", name, REGISTRY, "`qwright rules` lists them.")
@@ -53,4 +62,9 @@ def select(allow: Collection[str] = (), skip: Collection[str] = ()) -> list[Rule
             raise InputError(f"The rule '{name}' is both allowed and skipped. Choose one.")
     if _OPPOSITES.issubset(allow):
         raise InputError(f"{' and '.join(sorted(_OPPOSITES))} undo each other. Allow only one.")
-    return [r for r in all_rules() if r.name not in skip and (r.name in allow or not r.on_request)]
+
+    def is_wanted(rule: Rule) -> bool:
+        is_needed = bool(target and rule.is_needed_by and rule.is_needed_by(target))
+        return rule.name in allow or is_needed or not rule.on_request
+
+    return [rule for rule in all_rules() if rule.name not in skip and is_wanted(rule)]

@@ -8,7 +8,7 @@ from qwright.graph.operators import attribute, operand, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import either_order, private_producer, scalar
-from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rule import Outcome, needs_opset, rule
 from qwright.rewrite.terms import (
     Product,
     is_fusable,
@@ -36,7 +36,7 @@ def _fuse(
     if not is_fusable(x, edit) or not edit.shapes.same_shape(x, node.outputs[0]):
         return None
     if edit.opset < since:
-        return Declined(f"{op_type} needs --opset {since} or later")
+        return needs_opset(op_type, since)
     edit.replace(node.outputs[0], edit.op(node, op_type, x, **options))
     return None
 

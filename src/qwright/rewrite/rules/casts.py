@@ -3,29 +3,14 @@
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from qwright.graph.dtypes import PLAIN_FLOATS, holds_all_of
 from qwright.graph.operators import attribute, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined, Outcome, rule
 
-_SIGNIFICANT_BITS = {
-    DataType.BFLOAT16: 8,
-    DataType.FLOAT16: 11,
-    DataType.FLOAT: 24,
-    DataType.DOUBLE: 53,
-}
 _INTEGERS = {dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8}
-_ORDINARY = {*_SIGNIFICANT_BITS, *_INTEGERS, DataType.BOOL}
-
-
-def _holds_all_of(wide: DataType, narrow: DataType) -> bool:
-    if narrow in (wide, DataType.BOOL):
-        return True
-    if narrow in _SIGNIFICANT_BITS:
-        return wide in _SIGNIFICANT_BITS and wide.bitwidth > narrow.bitwidth
-    if wide in _SIGNIFICANT_BITS:
-        return narrow.bitwidth <= _SIGNIFICANT_BITS[wide]
-    return wide in _INTEGERS and bool(wide.min <= narrow.min and narrow.max <= wide.max)
+_ORDINARY = {*PLAIN_FLOATS, *_INTEGERS, DataType.BOOL}
 
 
 @rule("Cast", Fidelity.EXACT)
@@ -44,10 +29,10 @@ def merge_casts(node: ir.Node, edit: Editor) -> Outcome:
         or not {source, middle, result} <= _ORDINARY
     ):
         return None
-    if not _holds_all_of(middle, source):
+    if not holds_all_of(middle, source):
         return Declined(f"the Cast to {middle.numpy().name} may change a value")
-    through_float = source in _INTEGERS and middle in _SIGNIFICANT_BITS and result in _INTEGERS
-    if through_float and not _holds_all_of(result, source):
+    through_float = source in _INTEGERS and middle in PLAIN_FLOATS and result in _INTEGERS
+    if through_float and not holds_all_of(result, source):
         return Declined("out of range, an integer wraps around and a float does not")
     edit.set_input(node, 0, required(first))
     return None

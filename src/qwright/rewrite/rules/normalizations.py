@@ -9,7 +9,7 @@ from qwright.graph.operators import attribute, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import either_order, integers, private_producer, scalar
-from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
 from qwright.rewrite.terms import is_fusable, plus_number
 
 
@@ -55,7 +55,7 @@ def _fuse(
     node: ir.Node, x: ir.Value, found: _Normalized, op_type: str, since: int, edit: Editor
 ) -> Outcome:
     if edit.opset < since:
-        return Declined(f"{op_type} needs --opset {since} or later")
+        return needs_opset(op_type, since)
     sizes = (edit.shapes.shape(x) or ())[found.axis :]
     fixed = tuple(size for size in sizes if isinstance(size, int))
     if fixed != sizes or 0 in fixed:
@@ -80,7 +80,7 @@ def _normalized(node: ir.Node, edit: Editor) -> _Normalized | None:
         under_root = _square_of(other) if node.op_type == "Div" else _inverse_square_of(other)
         mean, epsilon = (under_root and plus_number(under_root)) or (None, 0.0)
         reduce = private_producer(mean, "ReduceMean")
-        axis = _first_reduced_axis(reduce, edit) if reduce else None
+        axis = first_reduced_axis(reduce, edit) if reduce else None
         if reduce is None or axis is None or not _is_square(required(reduce), value):
             continue
         if is_fusable(value, edit) and edit.shapes.same_shape(value, node.outputs[0]):
@@ -111,7 +111,7 @@ def _is_square(square: ir.Value, value: ir.Value) -> bool:
     return scalar(required(node, 1)) == 2 if node.op_type == "Pow" else required(node, 1) is value
 
 
-def _first_reduced_axis(reduce: ir.Node, edit: Editor) -> int | None:
+def first_reduced_axis(reduce: ir.Node, edit: Editor) -> int | None:
     """Of a mean over the last axes that keeps them."""
     axes, rank = integers(reduce, 1, "axes"), edit.shapes[required(reduce)].rank
     if not axes or not rank or not attribute(reduce, "keepdims", 1):
@@ -125,4 +125,4 @@ def _before_centring(value: ir.Value, axis: int, edit: Editor) -> ir.Value | Non
     mean = subtract and producer(required(subtract, 1), "ReduceMean")
     if subtract is None or mean is None or required(mean) is not required(subtract):
         return None
-    return required(subtract) if _first_reduced_axis(mean, edit) == axis else None
+    return required(subtract) if first_reduced_axis(mean, edit) == axis else None

@@ -38,6 +38,8 @@ def sink_dequantize(node: ir.Node, edit: Editor) -> Outcome:
     dq = producer(required(node), DQ)
     if dq is None or not (is_private(dq.outputs[0]) or _is_quantized_again(node, dq, edit)):
         return None
+    if edit.target.quantizes_every_tensor and not moves_a_weight(node):
+        return None
     if _holds_a_unit_together(producer(required(dq), Q), edit):
         return _SIGNED_PAIR
     params = _params_across(node, edit.params(dq), edit, forward=True)
@@ -52,6 +54,11 @@ def sink_dequantize(node: ir.Node, edit: Editor) -> Outcome:
     return None
 
 
+def moves_a_weight(node: ir.Node) -> bool:
+    """Then it can be done to the codes before the model runs."""
+    return node.op_type in CROSSED and all(map(is_weight, filter(None, node.inputs)))
+
+
 def _is_quantized_again(node: ir.Node, dq: ir.Node, edit: Editor) -> bool:
     """Then the new DQ meets its Q, and both go."""
     readers = node.outputs[0].consumers() if is_private(node.outputs[0]) else ()
@@ -62,7 +69,7 @@ def _is_quantized_again(node: ir.Node, dq: ir.Node, edit: Editor) -> bool:
 def hoist_quantize(q: ir.Node, edit: Editor) -> Outcome:
     """Reshape -> Q becomes Q -> Reshape; likewise Transpose, Slice, MaxPool and their kin."""
     node = feeder(q, *(CROSSED - {"Split"}))
-    if node is None:
+    if node is None or edit.target.quantizes_every_tensor:
         return None
     source = required(node)
     picks_a_part = node.op_type in ("Gather", "Slice", "MaxPool")
@@ -106,17 +113,8 @@ def _params_across(
         return NOT_CONSTANT
     if params.storage not in INTEGER_STORAGE or not _runs_on(node, params, edit.opset):
         return Declined(f"{node.op_type} does not run on {params.storage} codes")
-    if node.op_type == "MaxPool":
-        if not (params.scale > 0).all():
-            return Declined(
-                "the scale is not positive, so the largest code is not the largest value"
-            )
-        if any(map(is_read, node.outputs[1:])):
-            return Declined("rounding makes ties, which would change the indices")
-    if node.op_type == "Resize":
-        extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-        if attribute(node, "mode", "nearest") != "nearest" or extrapolates:
-            return Declined("this Resize makes new values")
+    if declined := differs_on_codes(node, params):
+        return declined
     if params.axis is None:
         return params
     if node.op_type == "Transpose" and (order := permutation(node, edit)):
@@ -133,6 +131,22 @@ def _params_across(
     if axis is None:
         return Declined("the axis that the scales lie along does not come through whole")
     return QuantParams(params.scale, params.zero_point, axis)
+
+
+def differs_on_codes(node: ir.Node, params: QuantParams) -> Declined | None:
+    """Why the node may not do to the codes just what it does to their values."""
+    if node.op_type == "MaxPool":
+        if not (params.scale > 0).all():
+            return Declined(
+                "the scale is not positive, so the largest code is not the largest value"
+            )
+        if any(map(is_read, node.outputs[1:])):
+            return Declined("rounding makes ties, which would change the indices")
+    if node.op_type == "Resize":
+        extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        if attribute(node, "mode", "nearest") != "nearest" or extrapolates:
+            return Declined("this Resize makes new values")
+    return None
 
 
 def _runs_on(node: ir.Node, params: QuantParams, opset: int) -> bool:

@@ -7,6 +7,7 @@ from qwright.graph.operators import RESHAPES, attribute, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import (
+    exceeds_rank,
     feeder,
     integer_constant,
     integers,
@@ -106,7 +107,7 @@ def transpose_without_reshapes(node: ir.Node, edit: Editor) -> None:
     """Reshape -> Transpose -> Reshape becomes a Transpose, when axes are only joined and parted."""
     transpose = feeder(node, "Transpose")
     first = transpose and producer(required(transpose), "Reshape")
-    if transpose is None or first is None:
+    if transpose is None or first is None or exceeds_rank(required(first), edit):
         return
     source, joined = edit.shapes.shape(required(first)), edit.shapes.shape(first.outputs[0])
     order = permutation(transpose, edit)

@@ -68,6 +68,7 @@ _APPROXIMATED = frozenset(
         "Where",
     ]
 )
+ELEMENTWISE = _CORRECTLY_ROUNDED | _APPROXIMATED
 _LARGEST_REGION = 32
 
 
@@ -94,7 +95,7 @@ def cancel_transposes(node: ir.Node, edit: Editor) -> None:
 @rule("Transpose", Fidelity.ROUNDING)
 def cancel_transposes_around_functions(node: ir.Node, edit: Editor) -> None:
     """Remove Transposes that undo each other across any elementwise operators, such as Sigmoid."""
-    _cancel(node, edit, _CORRECTLY_ROUNDED | _APPROXIMATED)
+    _cancel(node, edit, ELEMENTWISE)
 
 
 def _cancel(last: ir.Node, edit: Editor, elementwise: frozenset[str]) -> None:

@@ -13,13 +13,13 @@ from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import NOT_CONSTANT, add_quantizer
-from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rule import Declined, Outcome, rule, runs_only_units
 
 _HIGHEST_WEIGHT = 127
 _HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
 
 
-@rule(("Conv", "ConvTranspose", "Gemm"), Fidelity.LOSSY)
+@rule(("Conv", "ConvTranspose", "Gemm"), Fidelity.LOSSY, needed_by=runs_only_units)
 def quantize_weight_bias(node: ir.Node, edit: Editor) -> Outcome:
     """Between DQ and Q, through any Relu and Clip, a float weight becomes int8, a bias int32."""
     unit = NodeUnit.around(node)
@@ -47,7 +47,7 @@ def quantize_weight_bias(node: ir.Node, edit: Editor) -> Outcome:
         grid = _existing_grid(node, alpha, edit)
     if isinstance(grid, Declined):
         return grid
-    stored_bias = None if real_bias is None else _quantized_bias(node, real_bias, activation, grid)
+    stored_bias = None if real_bias is None else quantized_bias(node, real_bias, activation, grid)
     if weight is None and isinstance(stored_bias, Declined):
         return stored_bias
 
@@ -106,7 +106,7 @@ def _existing_grid(node: ir.Node, alpha: float, edit: Editor) -> QuantParams | D
     return QuantParams(scale, grid.zero_point, grid.axis)
 
 
-def _quantized_bias(
+def quantized_bias(
     node: ir.Node, bias: Array, activation: QuantParams, weight: QuantParams
 ) -> tuple[Array, QuantParams] | Declined:
     with np.errstate(all="ignore"):

@@ -10,7 +10,6 @@ from qwright.kernels.formats import Array
 from qwright.shapes import Shapes
 
 LARGEST_READ = 1 << 16  # elements: a scale for each channel, but never a big weight
-_PASSES_THROUGH = ("Identity", "Dropout")
 _FOLDS_IN_FLOAT16 = MOVES_DATA | {"Cast", "Concat", "Constant", "ConstantOfShape", Q, DQ}
 
 
@@ -69,7 +68,10 @@ class Folded:
         if operator(node) == "Cast":
             dtype = self.shapes[required(node)].dtype
             return dtype is not None and dtype == self.shapes[node.outputs[0]].dtype
-        return operator(node) in _PASSES_THROUGH and len(node.outputs) == 1
+        if operator(node) == "Dropout":
+            is_plain = len(node.inputs) < 3 and len(node.outputs) == 1  # no training mode, no mask
+            return is_plain and not node.outputs[0].is_graph_output()
+        return operator(node) == "Identity"
 
     def _folds(self, node: ir.Node, model: ir.Model) -> bool:
         name = operator(node)

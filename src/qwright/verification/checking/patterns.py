@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import Q, attribute, operator, producer, required
+from qwright.targets.rows import OUTPUT
 from qwright.verification.checking.folding import Folded
 from qwright.verification.checking.sites import LAYERS, Site
 
@@ -81,10 +82,39 @@ def _reads_computed_codes(site: Site) -> bool:
     return any(maker is not None and operator(maker) != Q for maker in makers)
 
 
+def _is_half_quantized(site: Site) -> bool:
+    """The runtime quantizes a float bias before any clamps and a Q, even if no unit comes of it.
+
+    A float weight fares the same, which only a Gemm minds.
+    """
+    stored = (1, 2) if site.operator == "Gemm" else (2,)
+    if site.unit_codes or not site.codes(0):
+        return False
+    if not any(site.is_constant(index) and not site.codes(index) for index in stored):
+        return False
+    node = site.node
+    while len(readers := list(filter(None, site.folded.readers(node.outputs[0])))) == 1:
+        if operator(node := readers[0]) not in ("Relu", "Clip"):
+            return operator(node) == Q
+    return False
+
+
+def _is_stored_output(site: Site) -> bool:
+    return site.is_constant(0) and None in site.folded.readers(site.node.outputs[0])
+
+
+def _has_negative_scale(site: Site) -> bool:
+    ends = filter(None, map(site.codes, (OUTPUT, *range(len(site.node.inputs)))))
+    return any(codes.scale is not None and (codes.scale < 0).any() for codes in ends)
+
+
 PATTERNS: dict[str, Callable[[Site], bool]] = {
     "unit": lambda site: site.unit_codes is not None,
     "misscaled bias": _has_misscaled_bias,
     "computed codes": _reads_computed_codes,
+    "half quantized": _is_half_quantized,
+    "stored output": _is_stored_output,
+    "negative scale": _has_negative_scale,
     "gelu": _in_gelu,
     "dynamic product": _in_dynamic_product,
 }

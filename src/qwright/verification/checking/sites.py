@@ -19,6 +19,7 @@ from qwright.verification.checking.folding import Folded
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm"})
 """The runtime's optimizer quantizes a float weight or bias of these, between a DQ and a Q."""
 
+_UNIT_CODES = {"uint8", "int8", "uint16", "int16"}
 _PRODUCTS = LAYERS | {"MatMul"}
 _NORMS = {f"{kind}Normalization" for kind in ("Layer", "Instance", "Batch", "Group", "RMS")}
 # The runtime copies a DQ forward, and a Q backward, through these.
@@ -67,6 +68,11 @@ class Codes:
             len(self.folded.readers(reader.outputs[0])) if reader and operator(reader) == DQ else 1
             for reader in self.folded.readers(self.stored)
         )
+
+    @property
+    def can_be_copied(self) -> bool:
+        """The runtime makes a matching Q only if the codes' type is stated or the default."""
+        return operand(self.node, 2) is not None or self.type == "uint8"
 
     @property
     def is_symmetric(self) -> bool:
@@ -143,8 +149,10 @@ class Site:
         has_weights = self.operator in _PRODUCTS or self.operator in _NORMS
         if has_weights and (bias := self._inputs.get(2)) and bias.type != "int32":
             return None
+        if self.operator.startswith("Conv") and ends[0] and not ends[0].can_be_copied:
+            return None  # the change of layout puts a Transpose between it and its DQ
         types = {c.type for c in (*ends[: 1 if has_weights else None], *results) if c}
-        return types.pop() if len(types) == 1 else None
+        return types.pop() if len(types) == 1 and types <= _UNIT_CODES else None
 
     def members(self) -> Iterator[ir.Node]:
         """The nodes that share its fate, if it is a unit."""

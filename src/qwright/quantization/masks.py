@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import MICROSOFT, MOVES_DATA, attribute, operator
+from qwright.graph.operators import MICROSOFT, MOVES_DATA, attribute, operator, required
 from qwright.graph.walk import subgraphs
-from qwright.graph.weights import chunks
+from qwright.graph.weights import chunks, deferred
 from qwright.kernels.formats import Array
-from qwright.quantization.half.limits import Limits
+from qwright.rewrite.editor import Editor
 
 _CARRIERS = MOVES_DATA | {"Add", "Sum", "Sub", "Mul", "Where", "Max", "Min", "Concat", "Trilu"}
 _CARRIERS |= {"Cast", "Pad", "ScatterND", "ScatterElements", "GatherND", "ConstantOfShape"}
@@ -23,25 +23,15 @@ _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _FEWEST_FLOORS, _MOST_FLOORS = 0.01, 2  # between which a clamped mask still hides, and is finite
 
 
-def floor_of(half: ir.DataType) -> float:
-    """Two masks and a score still add up to a finite number."""
-    return -0.458 * Limits.of(half).largest
-
-
-def clamped(array: Array, half: ir.DataType) -> Array:
-    floor = np.array(floor_of(half)).astype(half.numpy()).astype(array.dtype)
-    return np.where(np.isfinite(array) & (array < floor), floor, array)
-
-
 @dataclass
 class Masks:
     uses: set[tuple[ir.Node, int]] = field(default_factory=set)  # -1: ConstantOfShape's filling
     values: set[ir.Value] = field(default_factory=set)  # all that may hold such a constant
 
 
-def find_masks(model: ir.Model, half: ir.DataType) -> Masks:
-    """Masks that meet are clamped together or not at all."""
-    flow = _Flow(floor_of(half))
+def find_masks(model: ir.Model, floor: float, *, infinite: bool = False) -> Masks:
+    """Constants under `floor` and, if asked, -inf. Those that meet count together or not at all."""
+    flow = _Flow(floor, infinite)
     flow.visit(model.graph)
     spoiled, pending = set[ir.Value](), flow.escapes
     while pending:
@@ -50,6 +40,26 @@ def find_masks(model: ir.Model, half: ir.DataType) -> Masks:
             pending += flow.neighbours[value]
     uses = {use for use, value in flow.uses.items() if value not in spoiled}
     return Masks(uses, flow.held.keys() - spoiled)
+
+
+def clamp_masks(masks: Masks, floor: float, edit: Editor, *, infinite: bool = False) -> None:
+    def clamped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        def compute() -> Array:
+            array = tensor.numpy()
+            is_low = (array < floor) & (np.isfinite(array) | infinite)
+            return np.where(is_low, array.dtype.type(floor), array)
+
+        return deferred(compute, tensor.dtype, tensor.shape.numpy())
+
+    made: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+    for node, index in sorted(masks.uses, key=lambda use: (edit.position(use[0]), use[1])):
+        if index < 0:
+            edit.set_attribute(node, "value", clamped(attribute(node, "value")))
+            continue
+        value = required(node, index)
+        if (value, node.graph) not in made and (tensor := constant_tensor(value)) is not None:
+            made[value, node.graph] = edit.constant(node, clamped(tensor), f"{value.name}_clamped")
+        edit.set_input(node, index, made[value, node.graph])
 
 
 def constants_of(node: ir.Node) -> Iterator[tuple[int, ir.TensorProtocol]]:
@@ -69,7 +79,8 @@ class _Held:
 class _Flow:
     """Where huge negative constants go, and where a clamp would show."""
 
-    def __init__(self, floor: float) -> None:
+    def __init__(self, floor: float, infinite: bool) -> None:
+        self._is_counted = np.isreal if infinite else np.isfinite
         self._floor, self._stored = floor, dict[ir.Value | None, _Held | None]()
         self.held: dict[ir.Value, _Held] = {}
         self.neighbours: dict[ir.Value, list[ir.Value]] = defaultdict(list)
@@ -151,6 +162,8 @@ class _Flow:
         source = node.outputs[0] if index < 0 else node.inputs[index]
         if source not in self._stored:
             parts = chunks(tensor) if tensor.dtype == ir.DataType.FLOAT else ()
-            lowest = min((float(x.min(initial=0, where=np.isfinite(x))) for x in parts), default=0)
+            lowest = min(
+                (float(x.min(initial=0, where=self._is_counted(x))) for x in parts), default=0
+            )
             self._stored[source] = _Held(frozenset({lowest}), 1) if lowest < self._floor else None
         return self._stored[source]

@@ -1,0 +1,1 @@
+"""Quantize every tensor with a static range, for a target that runs only whole node units."""

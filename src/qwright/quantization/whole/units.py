@@ -1,0 +1,91 @@
+"""The nodes that will read and write codes, and the tensors between them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from qwright.graph.constants import constant, constant_tensor
+from qwright.graph.operators import DQ, MOVES_DATA, Q, operand, operator, producer, required
+from qwright.graph.units import NodeUnit
+from qwright.quantization.layers import CONVOLUTIONS, Layer
+from qwright.quantization.plan import matches_node
+from qwright.quantization.settings import Settings
+from qwright.quantization.sites import Site
+from qwright.shapes import Shapes
+
+KEEPS_GRID = MOVES_DATA | {"MaxPool", "GatherElements"}
+_OTHER_INPUTS_ARE_OPTIONS = KEEPS_GRID | {"Resize", "Pad", "Clip"}
+_TAKE_IN_A_CLAMP = (*CONVOLUTIONS, "Gemm", "MatMul", "Add", "BatchNormalization")
+
+
+class Units:
+    """A tensor has the grid of its root: the same tensor, before any node that only moves it."""
+
+    def __init__(self, model: ir.Model, settings: Settings) -> None:
+        self.shapes = Shapes(model)
+        self.results: dict[ir.Node, list[ir.Value]] = {}  # in the graph's order
+        self.refusals: dict[ir.Node, str] = {}
+        self.root: dict[ir.Value, ir.Value] = {}
+        self.writer: dict[ir.Value, ir.Node] = {}
+        absorbed: set[ir.Node] = set()
+        for node in model.graph:
+            inputs = [required(node, index) for index in self.data_inputs(node)]
+            if node in absorbed or not inputs or operator(node) in (Q, DQ, "Shape", "Size"):
+                continue
+            if refusal := _refusal(node, inputs, settings):
+                self.refusals[node] = refusal
+                continue
+            clamps = _clamps_from_zero(node)
+            absorbed.update(clamps)
+            self.results[node] = [v for v in (clamps or [node])[-1].outputs if self._is_real(v)]
+            for value in self.activations(node):
+                self.root.setdefault(value, value)
+            for value in self.results[node]:
+                self.writer[value] = node
+                self.root[value] = self.root[inputs[0]] if self.only_moves(node) else value
+
+    def data_inputs(self, node: ir.Node) -> list[int]:
+        inputs = node.inputs[:1] if operator(node) in _OTHER_INPUTS_ARE_OPTIONS else node.inputs
+        return [index for index, value in enumerate(inputs) if value and self._is_real(value)]
+
+    def activations(self, node: ir.Node) -> Iterator[ir.Value]:
+        values = (required(node, index) for index in self.data_inputs(node))
+        return (value for value in values if constant_tensor(value) is None)
+
+    def only_moves(self, node: ir.Node) -> bool:
+        return operator(node) in KEEPS_GRID and constant_tensor(node.inputs[0]) is None
+
+    def sites(self, layers: Mapping[ir.Node, Layer]) -> list[Site]:
+        sites = []
+        for value in dict.fromkeys(self.root.values()):
+            direct = [layers[n] for n, index in value.uses() if index == 0 and n in layers]
+            readers = [layer for layer in direct if layer.kernel] or direct
+            is_image = bool(readers and readers[0].kernel)
+            writer = self.writer.get(value)
+            sites.append(Site(value, is_image, readers, writer, is_shared=True))
+        return sites
+
+    def _is_real(self, value: ir.Value) -> bool:
+        return bool(value.name) and self.shapes[value].dtype == ir.DataType.FLOAT
+
+
+def _refusal(node: ir.Node, inputs: Sequence[ir.Value], settings: Settings) -> str | None:
+    if any(matches_node(pattern, node) for pattern in settings.keep):
+        return "--keep matches it"
+    if any(producer(value, DQ) for value in inputs):
+        return "it reads a tensor that is quantized already"
+    if not settings.target.codes_for(operator(node)):
+        return f"the {settings.target.name} target has no quantized form of {node.op_type}"
+    return None
+
+
+def _clamps_from_zero(node: ir.Node) -> list[ir.Node]:
+    """A grid that starts at 0 and ends at the largest value seen does their work."""
+    clamps = []
+    for clamp in NodeUnit.around(node).clamps if operator(node) in _TAKE_IN_A_CLAMP else ():
+        low, high = operand(clamp, 1), operand(clamp, 2)
+        is_fixed = high is None or constant(high) is not None
+        if clamp.op_type == "Clip" and not (constant(low) == 0 and is_fixed):
+            break
+        clamps.append(clamp)
+    return clamps
