@@ -1,6 +1,7 @@
 """What qwright tells its user, as plain data: the report and the errors."""
 
 from qwright.report.errors import InputError, QwrightError, VerificationError
+from qwright.report.layers import LayerError, LayerReport, TensorHistogram
 from qwright.report.records import (
     BackendRun,
     Change,
@@ -14,10 +15,12 @@ from qwright.report.records import (
     PredictionError,
     Problem,
     Report,
+    SearchReport,
     ShapeReport,
     Status,
     StepRecord,
     TensorInfo,
+    Trial,
     Verification,
 )
 from qwright.report.wording import brief, byte_size, counted, listed, progress, unknown_name
@@ -31,16 +34,21 @@ __all__ = [
     "Finding",
     "InputError",
     "InterfaceChange",
+    "LayerError",
+    "LayerReport",
     "ModelSummary",
     "OutputError",
     "PredictionError",
     "Problem",
     "QwrightError",
     "Report",
+    "SearchReport",
     "ShapeReport",
     "Status",
     "StepRecord",
+    "TensorHistogram",
     "TensorInfo",
+    "Trial",
     "Verification",
     "VerificationError",
     "brief",

@@ -1,4 +1,4 @@
-"""`Report` and its parts. The terminal and JSON are two views of these records."""
+"""`Report` and its parts. The terminal, JSON and HTML are views of these records."""
 
 import dataclasses
 import enum
@@ -6,6 +6,8 @@ import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
+
+from qwright.report.layers import LayerReport
 
 FORMAT_VERSION = 1
 
@@ -172,6 +174,32 @@ class CheckReport:
 
 
 @dataclass
+class Trial:
+    """One plan that the search built and measured."""
+
+    raised: int  # how many layers or tensors have a finer scheme than in the default plan
+    bytes: int
+    time_share: float  # of the float layers' time, by the target's table
+    sqnr_db: float  # of the worst output
+    metric: float | None = None
+    latency_ms: float | None = None
+    meets_goal: bool = False
+    chosen: bool = False
+
+
+@dataclass
+class SearchReport:
+    """The goal of `quantize`, and the plans that were tried for it, in that order."""
+
+    min_sqnr: float | None
+    min_metric: float | None
+    max_bytes: int | None
+    prefer: str
+    samples: int  # on which the trials were measured
+    trials: list[Trial]
+
+
+@dataclass
 class StepRecord:
     """One step of a recipe."""
 
@@ -198,6 +226,8 @@ class Report:
     steps: list[StepRecord] = field(default_factory=list)
     check: CheckReport | None = None
     precompiled: BackendRun | None = None
+    search: SearchReport | None = None
+    layers: LayerReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""
@@ -206,6 +236,12 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        from qwright.report.page import render
+
+        return render(self)
 
 
 def _plain(value: object) -> object:
