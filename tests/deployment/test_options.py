@@ -19,7 +19,7 @@ def no_extras(monkeypatch):
 @pytest.mark.parametrize("verb", ["optimize", "quantize", "compare"])
 def test_a_missing_extra_shows_before_the_model_is_opened(verb, target, tmp_path):
     data = {"data": tmp_path / "absent.npz"}
-    with pytest.raises(qwright.InputError, match=rf"^[^\n]*pip install 'qwright\[{target}\]'$"):
+    with pytest.raises(qwright.InputError, match=rf'^[^\n]*pip install "\.\[{target}\]"$'):
         getattr(qwright, verb)("absent.onnx", "o.onnx", target=target, verify_on="target", **data)
 
 
@@ -33,7 +33,7 @@ def test_a_missing_extra_shows_before_the_model_is_opened(verb, target, tmp_path
         ({"target": "qnn", "precompile": True}, "--soc SM8650"),
         ({"target": "qnn", "soc": 60}, "does nothing alone"),
         ({"target": "qnn", "precompile": True, "soc": "SM865"}, "Did you mean 'SM8650'"),
-        ({"target": "qnn", "precompile": True, "soc": 60}, r"qwright\[qnn\]"),
+        ({"target": "qnn", "precompile": True, "soc": 60}, r"\.\[qnn\]"),
     ],
 )
 def test_options_that_do_not_go_together(options, message):

@@ -126,7 +126,8 @@ def _register(extra: str, module: str) -> tuple[Any, Any]:
         plugin = importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"The {extra} back end is not installed. Run: pip install 'qwright[{extra}]'"
+            f"The {extra} back end is not installed. In qwright's folder, run:"
+            f' pip install ".[{extra}]"'
         ) from error
     if not _devices(plugin):  # the program that calls us may have registered it
         _load_library(plugin)
