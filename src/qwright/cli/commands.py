@@ -280,6 +280,9 @@ app.command()(checking.check)
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
     b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Find the layers that the error comes from.")
+    ] = False,
     target: Target = "cpu",
     verify_on: VerifyOn = "cpu",
     data: Data = None,
@@ -301,6 +304,7 @@ def compare(
             **data_options(tokenizer, preprocessor, mean, std),
             target=target,
             verify_on=verify_on,
+            layers=layers,
         )
     )
 

@@ -21,6 +21,7 @@ from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.targets import target_named
 from qwright.verification.latency import median_milliseconds
+from qwright.verification.layers import layer_errors
 from qwright.verification.on_backend import fallback_warnings, measure_on, took_nothing
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.speed import (
@@ -43,10 +44,12 @@ def compare(
     std: Sequence[float] | None = None,
     target: str = "cpu",
     verify_on: str = "cpu",
+    layers: bool = False,
 ) -> Report:
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on.
 
     With `verify_on="target"`, `b` runs on the target's own back end, and `a` still on the CPU.
+    `layers` adds each layer's error, which is always measured on the CPU.
     """
     backend = Deployment.of(target_named(target), verify_on).backend
     options = DataOptions(tokenizer, preprocessor, mean, std)
@@ -65,22 +68,36 @@ def compare(
         )
         if backend is not None:
             _compare_on(backend, reference, second, report)
-            return report
-        if target in BACKENDS:
-            report.warnings.append(f"Both ran on the CPU. For {target}, add --verify-on target.")
-        if not reference.feeds:
-            return report
-        progress("Running the second model")
-        try:
-            measured = _measure(first, second, report)
-        except RunError as error:
-            report.verification.unchecked.append(f"The second model does not run here: {error}.")
-            return report
-        report.verification = reference.record_of(measured, Status.MEASURED)
-        progress("Timing both models")
-        with contextlib.suppress(RunError):  # bfloat16 runs only as its twin
-            _time(report, first, second, reference)
+        else:
+            if target in BACKENDS:
+                report.warnings.append(
+                    f"Both ran on the CPU. For {target}, add --verify-on target."
+                )
+            _compare_here(first, second, reference, report)
+        if layers:
+            skeletons = first.source.skeleton, second.source.skeleton
+            try:
+                report.layers = layer_errors(*skeletons, reference.feeds, first.scratch)
+            except RunError as error:
+                report.warnings.append(f"The layers could not be compared: {error}.")
+            else:
+                report.notes += ["The layers were compared on the CPU."] * (backend is not None)
         return report
+
+
+def _compare_here(first: Job, second: Job, reference: Reference, report: Report) -> None:
+    if not reference.feeds:
+        return
+    progress("Running the second model")
+    try:
+        measured = _measure(first, second, report)
+    except RunError as error:
+        report.verification.unchecked.append(f"The second model does not run here: {error}.")
+        return
+    report.verification = reference.record_of(measured, Status.MEASURED)
+    progress("Timing both models")
+    with contextlib.suppress(RunError):  # bfloat16 runs only as its twin
+        _time(report, first, second, reference)
 
 
 def _compare_on(backend: Backend, reference: Reference, second: Job, report: Report) -> None:
