@@ -96,7 +96,7 @@ RULE = all_rules()[0].name
         (f"{OPTIMIZE} --report weights", "overwrite"),
         (f"{OPTIMIZE} --report .", "Cannot write"),
         (f"{OPTIMIZE} --report m.onnx/r.json", "Cannot write"),
-        (f"{OPTIMIZE} --report r.html", "JSON"),
+        (f"{OPTIMIZE} --report m.onnx/r.html", "Cannot write"),
         (f"{QUANTIZE} --min-sqnr high", "--min-sqnr"),
         (f"{QUANTIZE} --keep .", "nothing to quantize"),
         ("compare m.onnx absent.onnx", "does not exist"),

@@ -6,9 +6,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from qwright.cli.text import printable, table
+from qwright.cli.text import concluded, printable, table
 from qwright.report import CheckReport, Problem, byte_size, counted, listed
-from qwright.report.problems import GRAVE, fallen
+from qwright.report.problems import GRAVE
+from qwright.report.sentences import of_check
 
 
 def check_parts(found: CheckReport, target: str, rows: int | None) -> Iterator[RenderableType]:
@@ -19,7 +20,7 @@ def check_parts(found: CheckReport, target: str, rows: int | None) -> Iterator[R
             yield from _problem(problem, every_node=rows is None)
         if rows and problems[rows:]:
             yield Text(f"and {len(problems) - rows:,} more (-v shows all)", "dim")
-    yield _verdict(found, target)
+    yield concluded(of_check(found, target))
 
 
 def _contents(found: CheckReport) -> Table:
@@ -46,14 +47,3 @@ def _problem(problem: Problem, *, every_node: bool) -> Iterator[Text]:
     )
     if problem.mend:
         yield Text(printable(f"  mend: {problem.mend}"))
-
-
-def _verdict(found: CheckReport, target: str) -> Text:
-    basis = f"by the table for {found.checked_against}"
-    if found.verdict in GRAVE:
-        outcome = "not run" if found.verdict == "fails" else "be wrong"
-        return Text(f"It would {outcome} on {target}, {basis}.", "bold red")
-    if found.fallbacks:
-        places = f"{counted(len(found.partitions), 'partition')} on {target}"
-        return Text(f"{places} and {counted(fallen(found), 'node')} on the CPU, {basis}.", "bold")
-    return Text(f"It runs whole on {target}, {basis}.", "bold green")

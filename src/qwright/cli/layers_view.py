@@ -1,8 +1,6 @@
 """The layers that the error comes from, on one screen."""
 
 import math
-import re
-import shlex
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -11,6 +9,7 @@ from rich.text import Text
 
 from qwright.cli.text import printable, table
 from qwright.report import LayerError, LayerReport, counted
+from qwright.report.sentences import keep_option
 
 _NAME_WIDTH = 34  # which leaves room for the figures in 80 columns
 
@@ -22,7 +21,7 @@ def layer_parts(found: LayerReport, rows: int | None) -> Iterator[RenderableType
         yield _table([found.layers[index] for index in order], is_cut=rows is not None)
     yield Text(_summary(found, hides=len(order) < len(found.layers)), "dim")
     if found.keep is not None:
-        yield Text.assemble("Most help: ", (f"--keep {_quoted(found.keep)}", "bold"))
+        yield Text.assemble("Most help: ", (keep_option(found.keep), "bold"))
 
 
 def _table(layers: list[LayerError], *, is_cut: bool) -> Table:
@@ -62,11 +61,3 @@ def _summary(found: LayerReport, *, hides: bool) -> str:
         if found.unmatched
         else f"{text}."
     )
-
-
-def _quoted(pattern: str) -> str:
-    """What a terminal cannot show becomes the regular expression's own escape for it."""
-    unescaped = re.sub(
-        r"\\(.)", lambda m: m[0] if m[1].isprintable() else m[1], pattern, flags=re.DOTALL
-    )
-    return shlex.quote(printable(unescaped))

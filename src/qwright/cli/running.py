@@ -1,9 +1,10 @@
 """Run one verb, and turn its outcome into output and an exit status."""
 
+import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,12 +29,14 @@ class Presentation:
     verbose: bool
     other_files: list[str | None]  # which the report must not overwrite
 
+    @property
+    def wants_page(self) -> bool:
+        return self.report_file is not None and _is_page(self.report_file)
+
     def run(self, verb: Callable[[], Report]) -> None:
         from qwright.cli.progress import spinner
-        from qwright.cli.text import printable
 
-        try:
-            self._check_report_file()
+        with self.guarded():
             try:
                 with spinner(enabled=not self.quiet):
                     report = verb()
@@ -41,6 +44,15 @@ class Presentation:
                 self._show(error.report)
                 raise
             self._show(report)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Refuse a bad report file before any work, and turn an error into a line and a status."""
+        from qwright.cli.text import printable
+
+        try:
+            self._check_report_file()
+            yield
         except BrokenPipeError:
             raise
         except Exception as error:
@@ -53,12 +65,21 @@ class Presentation:
             print_error(message)
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
 
+    def save(self, *, as_page: Callable[[], str], as_json: Callable[[], str]) -> None:
+        from qwright.graph.placing import writing
+
+        if self.report_file is None:
+            return
+        self._check_report_file()  # again: a recipe names an output of its own
+        text = as_page() if self.wants_page else as_json() + "\n"
+        with writing(self.report_file):
+            self.report_file.parent.mkdir(parents=True, exist_ok=True)
+            self.report_file.write_text(text, encoding="utf-8")
+
     def _check_report_file(self) -> None:
         path = self.report_file
         if path is None:
             return
-        if path.suffix.lower() in (".html", ".htm"):
-            raise InputError(f"--report writes JSON. Name the file {path.with_suffix('.json')}.")
         taken = {
             Path(name + end).resolve() for name in self.other_files if name for end in ("", ".data")
         }
@@ -73,7 +94,6 @@ class Presentation:
 
     def _show(self, report: Report) -> None:
         from qwright.cli.terminal import print_report, print_warnings
-        from qwright.graph.placing import writing
 
         if self.json:
             print(report.to_json())
@@ -81,15 +101,20 @@ class Presentation:
             print_warnings(report)
         else:
             print_report(report, verbose=self.verbose)
-        if self.report_file is not None:
-            self._check_report_file()  # again: a recipe names an output of its own
-            with writing(self.report_file):
-                self.report_file.parent.mkdir(parents=True, exist_ok=True)
-                self.report_file.write_text(report.to_json() + "\n", encoding="utf-8")
+        self.save(as_page=report.to_html, as_json=report.to_json)
+
+
+def _is_page(path: Path) -> bool:
+    return path.suffix.lower() in (".html", ".htm")
 
 
 def _holds_no_report(path: Path) -> bool:
     if path.suffix.lower() == ".json" or not (os.access(path, os.R_OK) and path.is_file()):
         return False
     with path.open("rb") as file:
-        return file.read(2).strip() not in (b"", b"{")
+        head = file.read(256)
+    if head[:2].strip() in (b"", b"{"):
+        return False
+    from qwright.report.page import SIGNATURE
+
+    return not (_is_page(path) and SIGNATURE.encode() in head)

@@ -1,6 +1,5 @@
 """The report on one screen."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -10,21 +9,17 @@ from rich.table import Table
 from rich.text import Text
 
 from qwright.cli.check_view import check_parts
-from qwright.cli.text import console, printable, table
+from qwright.cli.layers_view import layer_parts
+from qwright.cli.text import concluded, console, printable, table
 from qwright.report import (
-    BackendRun,
-    Fidelity,
     InterfaceChange,
     OutputError,
-    PredictionError,
     Report,
     ShapeReport,
-    Status,
     StepRecord,
-    Verification,
     byte_size,
-    counted,
     listed,
+    sentences,
 )
 
 _ROWS = 4  # of each list, unless all are asked for or the screen is too short
@@ -71,9 +66,7 @@ def _shapes(found: ShapeReport, rows: int | None) -> Iterator[RenderableType]:
     for role, tensors in lists.items():
         shown = rows and 2 * rows
         for tensor in tensors[:shown]:
-            sizes = ["..."] if tensor.shape is None else tensor.shape
-            shape = ", ".join("?" if size is None else str(size) for size in sizes)
-            grid.add_row(role, printable(tensor.name), printable(f"{tensor.type}[{shape}]"))
+            grid.add_row(role, printable(tensor.name), printable(sentences.type_and_shape(tensor)))
         if more := _more(tensors, shown):
             grid.add_row("", more)
     yield grid
@@ -83,13 +76,7 @@ def _shapes(found: ShapeReport, rows: int | None) -> Iterator[RenderableType]:
         yield from (
             Text.assemble((f"{kind} ", "yellow"), printable(x)) for x in _first(lines, rows)
         )
-    total = len(found.tensors)
-    share = math.floor(1000 * found.resolved / total) / 10 if total else 100
-    yield Text(
-        f"{found.resolved:,} of {counted(total, 'tensor')} ({share:g}%) resolved in terms of the"
-        " inputs' symbols.",
-        "bold",
-    )
+    yield concluded(sentences.of_shapes(found))
 
 
 def _notes(report: Report, rows: int | None) -> Iterator[Text]:
@@ -102,8 +89,11 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
         yield ""
         language = report.verification.language
         if language is not None:
-            yield _predictions(language)
+            yield sentences.predictions(language)
         yield _errors(report.verification.outputs, language.output if language else None, rows)
+    if report.layers is not None:
+        yield ""
+        yield from layer_parts(report.layers, rows)
     if report.command != "compare":
         yield ""
         yield _changes(report, rows)
@@ -115,24 +105,12 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     yield from _notes(report, rows)
     record, is_cast = report.verification, any(edge.previous_type for edge in report.interface)
     if report.precompiled is not None:
-        yield f"Compiled and loaded back on {_placement(report.precompiled)}."
+        yield f"Compiled and loaded back on {sentences.placement(report.precompiled)}."
     if record.on_cpu is not None:
-        yield _on_cpu(record.on_cpu, is_cast=is_cast)
+        yield sentences.on_cpu(record.on_cpu, is_cast=is_cast)
     if record.backend is not None and record.outputs:
-        yield f"The errors above are from {_placement(record.backend)}."
-    yield _verdict(record, is_cast=is_cast)
-
-
-def _placement(run: BackendRun) -> str:
-    fallen = sum(run.fallback.values())
-    return f"{run.description}: {counted(run.nodes, 'node')} there, {fallen:,} on the CPU"
-
-
-def _on_cpu(record: Verification, *, is_cast: bool) -> str:
-    if record.status is not Status.MEASURED:
-        return f"On the CPU: {_verdict(record, is_cast=is_cast).plain}"
-    worst = min(error.sqnr_db for error in record.outputs)
-    return f"On the CPU: the lowest SQNR is {worst:.1f} dB, on {counted(record.samples, 'sample')}."
+        yield f"The errors above are from {sentences.placement(record.backend)}."
+    yield concluded(sentences.of_verification(record, is_cast=is_cast))
 
 
 def _interface(edges: list[InterfaceChange], rows: int | None) -> Iterator[str]:
@@ -190,24 +168,12 @@ def _add_pair(grid: Table, name: str, old: float | None, new: float | None, styl
         grid.add_row(name, *figures, f"{new / old:.2f}x" if old and new else "")
 
 
-def _predictions(error: PredictionError) -> str:
-    return (
-        f"KL divergence {error.kl_divergence:.3g} nats, top-1 agreement"
-        f" {error.top1_agreement:.1%}, over {counted(error.positions, 'token')}"
-    )
-
-
 def _errors(outputs: list[OutputError], logits: str | None, rows: int | None) -> Table:
     """The worst first. A language model's logits lead, with only the worst of its cache."""
-
-    def rank(error: OutputError) -> tuple[bool, bool, float]:
-        is_sound = not (error.new_non_finite or math.isnan(error.sqnr_db))
-        return error.name != logits, is_sound, error.sqnr_db if is_sound else 0
-
     grid = table("output", "SQNR", "cosine", "largest error", right=range(1, 4))
     if rows and logits is not None:
         rows = min(rows, 2)
-    for error in sorted(outputs, key=rank)[:rows]:
+    for error in sentences.worst_first(outputs, logits)[:rows]:
         name = printable(error.name)
         if rows and len(name) > _NAME_WIDTH:
             name = "..." + name[3 - _NAME_WIDTH :]
@@ -247,27 +213,6 @@ def _remarks(report: Report, rows: int | None, *, unchecked: bool) -> Iterator[T
     for kind, remarks in lists.items():
         for remark in _first(remarks, rows):
             yield Text.assemble((f"{kind}: ", "yellow"), printable(remark))
-
-
-def _verdict(record: Verification, *, is_cast: bool) -> Text:
-    samples = counted(record.samples, "sample")
-    basis = f"on {samples} of {'your data' if record.inputs == 'data' else 'generated inputs'}"
-    if record.status is Status.FAILED:
-        return Text("The result failed its check.", "bold red")
-    if record.status is Status.UNCHECKED:
-        return Text("No output was checked.", "bold yellow")
-    if record.status is Status.PARTIAL:
-        return Text(
-            f"Only part was checked: {counted(len(record.outputs), 'output')}, {basis}.",
-            "bold yellow",
-        )
-    if record.status is Status.VERIFIED:
-        kept = "the same bits" if record.promise is Fidelity.EXACT else "equal up to float rounding"
-        converted = " in the original's types" * is_cast
-        return Text(f"Verified: {kept}{converted}, {basis}.", "bold green")
-    same = " The outputs are identical." * all(error.identical for error in record.outputs)
-    hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
-    return Text(f"Measured {basis}.{same}{hint}", "bold")
 
 
 def _first(lines: list[str], rows: int | None) -> list[str]:

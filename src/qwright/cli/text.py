@@ -2,10 +2,17 @@
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from qwright.report.sentences import Conclusion, printable
+
+__all__ = ["concluded", "console", "printable", "table"]
+
+_STYLES = {"good": "bold green", "plain": "bold", "doubtful": "bold yellow", "bad": "bold red"}
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def concluded(conclusion: Conclusion) -> Text:
+    return Text(conclusion.text, _STYLES[conclusion.tone])
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -1,0 +1,123 @@
+"""Size, speed and the error of each output."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element
+
+from qwright.report import sentences
+from qwright.report.page.chart import strip
+from qwright.report.page.markup import Content, badge, folded, name, note, section, table, tag
+from qwright.report.page.numbers import decibels, figure, is_finite, milliseconds
+from qwright.report.page.verdict import only_looks
+from qwright.report.records import OutputError, Report, Verification
+from qwright.report.wording import byte_size
+
+_TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+@dataclass
+class _Pair:
+    title: str
+    before: float | None
+    after: float | None
+    written: Callable[[float], str]
+    less: str
+    more: str
+    is_timed: bool = False
+
+    def change(self) -> str:
+        old, new = self.before, self.after
+        if not (is_finite(old) and is_finite(new) and old > 0 and new > 0):
+            return figure(None)
+        factor, word = max(old, new) / min(old, new), self.less if new < old else self.more
+        if factor >= 1.5:
+            return f"{figure(factor, ',.1f')}{_TIMES} {word}"
+        if old == new:
+            return "No change"
+        if self.is_timed:  # "20% faster" can be read in two ways
+            return "About the same" if factor < 1.02 else f"{factor:.2f}{_TIMES} {word}"
+        part = abs(new - old) / old
+        return "About the same" if part < 0.001 else f"{part:.1%} {word}"
+
+
+def sides(report: Report) -> tuple[str, str]:
+    return ("A", "B") if report.command == "compare" else ("Before", "After")
+
+
+def before_and_after(report: Report) -> Element | None:
+    if only_looks(report):
+        return None
+    pairs = [pair for pair in _pairs(report) if (pair.before, pair.after) != (None, None)]
+    is_timed = any(pair.is_timed for pair in pairs)
+    return section(
+        "B against A" if report.command == "compare" else "Before and after",
+        tag("div", (_card(pair, sides(report)) for pair in pairs), class_="cards"),
+        note("Timed with ONNX Runtime on the CPU, on one thread.") if is_timed else None,
+    )
+
+
+def _pairs(report: Report) -> Iterator[_Pair]:
+    old, new = report.before, report.after
+    yield _Pair("Size", old.bytes, new.bytes, lambda n: byte_size(int(n)), "smaller", "larger")
+    rates = {
+        "Prompt": (old.prompt_tokens_per_second, new.prompt_tokens_per_second),
+        "Decoding": (old.decoding_tokens_per_second, new.decoding_tokens_per_second),
+    }
+    for phase, both in rates.items():
+        title = f"{phase}, tokens a second"
+        yield _Pair(title, *both, lambda n: figure(n, ",.1f"), "slower", "faster", is_timed=True)
+    if old.prompt_tokens_per_second is None:
+        both = old.latency_ms, new.latency_ms
+        yield _Pair("Latency", *both, milliseconds, "faster", "slower", is_timed=True)
+    if (language := report.verification.language) is not None:
+        both = language.perplexity_before, language.perplexity_after
+        yield _Pair("Perplexity", *both, lambda n: figure(n, ",.2f"), "lower", "higher")
+    yield _Pair("Nodes", old.nodes, new.nodes, lambda n: f"{n:,}", "fewer", "more")
+
+
+def _card(pair: _Pair, labels: tuple[str, str]) -> Element:
+    values = pair.before, pair.after
+    longest = max(filter(is_finite, values), default=0)
+    bars = []
+    for label, value, style in zip(labels, values, ("old", "new"), strict=True):
+        text = figure(None) if value is None else pair.written(value)
+        bar = strip([(value if is_finite(value) else 0, style, f"{label}: {text}")], longest)
+        bars.append([tag("span", label), bar, tag("span", text, class_="number")])
+    return tag(
+        "div",
+        tag("h3", pair.title),
+        tag("p", pair.change(), class_="big"),
+        tag("div", bars, class_="bars"),
+        class_="card",
+    )
+
+
+def outputs(report: Report) -> Element | None:
+    record, first = report.verification, report.verification.on_cpu
+    if all(error.identical for error in record.outputs) and not (first and first.outputs):
+        return None
+    where = f", on {record.backend.description}" if record.backend else ""
+    return section(
+        "Outputs",
+        note(f"SQNR is the original output's power over that of the error{where}. More is better."),
+        _errors(record),
+        folded("The same on the CPU", _errors(first)) if first and first.outputs else None,
+    )
+
+
+def _errors(record: Verification) -> Content:
+    logits = record.language.output if record.language else None
+    columns = {"Output": "text", "SQNR": "number", "Cosine": "number", "Largest error": "number"}
+    return table(columns, map(_error, sentences.worst_first(record.outputs, logits)), shown=5)
+
+
+def _error(error: OutputError) -> list[Content]:
+    subject: list[Content] = [name(error.name)]
+    if error.new_non_finite:
+        subject += [" ", badge(f"{error.new_non_finite:,} new NaN or infinite", "bad")]
+    if error.mismatch:
+        return [[subject, " ", badge("mismatch", "bad"), " ", error.mismatch], None, None, None]
+    if error.identical:
+        return [subject, "identical", None, None]
+    cosine, largest = figure(error.cosine, ".5f"), figure(error.max_abs_error)
+    return [subject, decibels(error.sqnr_db), cosine, largest]

@@ -1,0 +1,119 @@
+"""What the terminal and the page both say about a report."""
+
+import math
+import re
+import shlex
+from typing import Literal, NamedTuple
+
+from qwright.report.problems import GRAVE, fallen
+from qwright.report.records import (
+    BackendRun,
+    CheckReport,
+    Fidelity,
+    OutputError,
+    PredictionError,
+    ShapeReport,
+    Status,
+    TensorInfo,
+    Verification,
+)
+from qwright.report.wording import counted
+
+Tone = Literal["good", "plain", "doubtful", "bad"]
+
+
+class Conclusion(NamedTuple):
+    text: str
+    tone: Tone
+
+
+def printable(text: str) -> str:
+    """Spell out control and bidirectional characters, and halves of surrogate pairs."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def keep_option(pattern: str) -> str:
+    """For a shell. What cannot be shown becomes the regular expression's own escape for it."""
+    unescaped = re.sub(
+        r"\\(.)", lambda m: m[0] if m[1].isprintable() else m[1], pattern, flags=re.DOTALL
+    )
+    return f"--keep {shlex.quote(printable(unescaped))}"
+
+
+def of_verification(record: Verification, *, is_cast: bool) -> Conclusion:
+    samples = counted(record.samples, "sample")
+    basis = f"on {samples} of {'your data' if record.inputs == 'data' else 'generated inputs'}"
+    if record.status is Status.FAILED:
+        return Conclusion("The result failed its check.", "bad")
+    if record.status is Status.UNCHECKED:
+        return Conclusion("No output was checked.", "doubtful")
+    if record.status is Status.PARTIAL:
+        outputs = counted(len(record.outputs), "output")
+        return Conclusion(f"Only part was checked: {outputs}, {basis}.", "doubtful")
+    if record.status is Status.VERIFIED:
+        kept = "the same bits" if record.promise is Fidelity.EXACT else "equal up to float rounding"
+        converted = " in the original's types" * is_cast
+        return Conclusion(f"Verified: {kept}{converted}, {basis}.", "good")
+    same = " The outputs are identical." * all(error.identical for error in record.outputs)
+    hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
+    return Conclusion(f"Measured {basis}.{same}{hint}", "plain")
+
+
+def of_check(found: CheckReport, target: str) -> Conclusion:
+    basis = f"by the table for {found.checked_against}"
+    if found.verdict in GRAVE:
+        outcome = "not run" if found.verdict == "fails" else "be wrong"
+        return Conclusion(f"It would {outcome} on {target}, {basis}.", "bad")
+    if found.fallbacks:
+        places = f"{counted(len(found.partitions), 'partition')} on {target}"
+        left = counted(fallen(found), "node")
+        return Conclusion(f"{places} and {left} on the CPU, {basis}.", "plain")
+    return Conclusion(f"It runs whole on {target}, {basis}.", "good")
+
+
+def of_shapes(found: ShapeReport) -> Conclusion:
+    total = len(found.tensors)
+    share = math.floor(1000 * found.resolved / total) / 10 if total else 100
+    return Conclusion(
+        f"{found.resolved:,} of {counted(total, 'tensor')} ({share:g}%) resolved in terms of the"
+        " inputs' symbols.",
+        "plain",
+    )
+
+
+def placement(run: BackendRun) -> str:
+    left = sum(run.fallback.values())
+    return f"{run.description}: {counted(run.nodes, 'node')} there, {left:,} on the CPU"
+
+
+def on_cpu(record: Verification, *, is_cast: bool) -> str:
+    if record.status is not Status.MEASURED or not record.outputs:
+        return f"On the CPU: {of_verification(record, is_cast=is_cast).text}"
+    worst = min(error.sqnr_db for error in record.outputs)
+    return f"On the CPU: the lowest SQNR is {worst:.1f} dB, on {counted(record.samples, 'sample')}."
+
+
+def predictions(error: PredictionError) -> str:
+    return (
+        f"KL divergence {error.kl_divergence:.3g} nats, top-1 agreement"
+        f" {error.top1_agreement:.1%}, over {counted(error.positions, 'token')}"
+    )
+
+
+def type_and_shape(tensor: TensorInfo) -> str:
+    sizes = ["..."] if tensor.shape is None else tensor.shape
+    return f"{tensor.type}[{', '.join('?' if size is None else str(size) for size in sizes)}]"
+
+
+def is_sound(error: OutputError) -> bool:
+    """Whether the output's error is a matter of degree."""
+    return not (error.mismatch or error.new_non_finite or math.isnan(error.sqnr_db))
+
+
+def worst_first(outputs: list[OutputError], logits: str | None = None) -> list[OutputError]:
+    """A language model's logits lead."""
+    return sorted(
+        outputs, key=lambda e: (e.name != logits, is_sound(e), e.sqnr_db if is_sound(e) else 0)
+    )
