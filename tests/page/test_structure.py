@@ -207,13 +207,15 @@ def test_an_axis_has_a_few_distinct_ticks_and_holds_its_values(values, build):
     assert all(axis.start <= value <= axis.stop for value in values if 1e-200 < abs(value) < 1e200)
 
 
-def test_ticks_are_round():
-    assert list(axis_over("", [0.13, 0.87]).ticks.values()) == [
-        "0",
-        "0.2",
-        "0.4",
-        "0.6",
-        "0.8",
-        "1.0",
+def test_partitions_too_thin_to_see_share_a_part_of_the_bar():
+    found = replace(reports.check(), partitions=[1] * 500 + [498])
+    (bar,) = page(reports.plain(check=found)).all(".tall")
+    assert [(at(part, "width"), part.text) for part in bar.all("rect")[:2]] == [
+        (49.8, "A partition of 498 nodes"),
+        (50, "500 small partitions, with 500 nodes"),
     ]
-    assert list(axis_within("", [130, 4100]).ticks.values()) == ["1,000", "2,000", "3,000", "4,000"]
+
+
+def test_ticks_are_round():
+    assert " ".join(axis_over("", [0.13, 0.87]).ticks.values()) == "0 0.2 0.4 0.6 0.8 1.0"
+    assert " ".join(axis_within("", [130, 4100]).ticks.values()) == "1,000 2,000 3,000 4,000"

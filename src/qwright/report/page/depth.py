@@ -63,7 +63,7 @@ def _axes(layers: list[LayerError]) -> Chart:
     values = list(filter(is_finite, figures)) or [0.0]
     worst = min(values)
     best = min(max(values), max(worst, 0) + _SPAN_DB)
-    y = axis_over("SQNR in dB: a taller bar is more error", [worst - 2, best + 2], steps=7)
+    y = axis_over("SQNR in dB: a taller bar is more error", [worst, best + 2], steps=7)
     if max(values) > y.stop:
         y.ticks[y.stop] += "+"
     return Chart(x, replace(y, start=y.stop, stop=y.start))
@@ -124,10 +124,14 @@ def _numbers(chart: Chart, found: LayerReport) -> Iterator[Element]:
             yield chart.pin(point, flag, tip=_described(index, layer))
 
 
+def _error(db: float | None) -> str:
+    return "none" if db == math.inf else decibels(db)
+
+
 def _described(index: int, layer: LayerError) -> str:
     return (
-        f"Layer {index + 1:,}: own {decibels(layer.own_db)}, inherited"
-        f" {decibels(layer.inherited_db)}, total {decibels(layer.total_db)}."
+        f"Layer {index + 1:,}: own {_error(layer.own_db)}, inherited"
+        f" {_error(layer.inherited_db)}, total {_error(layer.total_db)}."
         f" {shortened(layer.operator)} {shortened(layer.node or layer.tensor)}"
     )
 
@@ -177,6 +181,6 @@ def _table(found: LayerReport, indices: list[int], *, ranked: bool) -> Content:
             _keep(layer.keep) if ranked and layer.keep else None,
         ]
         number = row + 1 if ranked else index + 1
-        rows.append([f"{number:,}", subject, *(decibels(dbs[row]) for dbs in figures.values())])
+        rows.append([f"{number:,}", subject, *(_error(dbs[row]) for dbs in figures.values())])
     columns = {"#": "rank", "Layer": "text", **dict.fromkeys(figures, "number narrow")}
     return table(columns, rows, shown=_NUMBERED if ranked else len(rows))

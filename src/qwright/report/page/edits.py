@@ -15,6 +15,7 @@ from qwright.report.page.markup import (
     table,
 )
 from qwright.report.page.numbers import figure
+from qwright.report.page.placement import ranking
 from qwright.report.page.verdict import only_looks
 from qwright.report.records import Fidelity, InterfaceChange, Report
 
@@ -92,9 +93,8 @@ def operators(report: Report) -> Element | None:
     if not (old or new):
         return None
     if only_looks(report):
-        counts = sorted(old.items(), key=lambda item: (-item[1], item[0]))
-        lines = [(name(operator), f"{count:,}") for operator, count in counts]
-        return section("Operators", table({"Operator": "text", "Nodes": "number"}, lines, shown=6))
+        counts = {operator: (count, f"{count:,}") for operator, count in old.items()}
+        return section("Operators", ranking("Operator", "Nodes", counts))
     pairs = [(op, old.get(op, 0), new.get(op, 0)) for op in {*old, *new}]
     pairs.sort(key=lambda pair: (-abs(pair[2] - pair[1]), -pair[2], pair[0]))
     rows = [(name(op), f"{a:,}", f"{b:,}", figure(b - a or None, "+,")) for op, a, b in pairs]

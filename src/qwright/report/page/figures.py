@@ -30,7 +30,7 @@ class _Pair:
         if not (is_finite(old) and is_finite(new) and old > 0 and new > 0):
             return figure(None)
         factor, word = max(old, new) / min(old, new), self.less if new < old else self.more
-        if factor >= 1.5:
+        if factor >= 2:
             return f"{figure(factor, ',.1f')}{_TIMES} {word}"
         if old == new:
             return "No change"

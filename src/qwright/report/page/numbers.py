@@ -32,4 +32,6 @@ def milliseconds(value: float | None) -> str:
 
 def share(value: float) -> str:
     """A small share does not round to nothing."""
+    if 0 < value < 1e-5:
+        return "<0.001%"
     return f"{100 * value:.2g}%" if 0 < value < 0.01 else figure(value, ".1%")

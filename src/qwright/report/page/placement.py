@@ -23,7 +23,7 @@ from qwright.report.problems import GRAVE, described, fallen
 from qwright.report.records import Problem, Report
 from qwright.report.wording import byte_size, counted, listed
 
-_MOST_PARTITIONS = 24  # the smaller ones share a part of the bar
+_LEAST_SHARE = 0.012  # of the nodes. Smaller partitions would be too thin to see, and share a part.
 
 
 def findings(report: Report) -> Element | None:
@@ -47,14 +47,16 @@ def partitions(report: Report) -> Element | None:
     if found is None or not (found.partitions or found.fallbacks):
         return None
     sizes, left = sorted(found.partitions, reverse=True), fallen(found)
-    parts = [(n, "new", f"A partition of {counted(n, 'node')}") for n in sizes[:_MOST_PARTITIONS]]
-    if small := sizes[_MOST_PARTITIONS:]:
-        tip = f"{counted(len(small), 'smaller partition')}, with {counted(sum(small), 'node')}"
+    total = sum(sizes) + left
+    big = [n for n in sizes if n >= _LEAST_SHARE * total]
+    parts = [(n, "new", f"A partition of {counted(n, 'node')}") for n in big]
+    if small := sizes[len(big) :]:
+        tip = f"{counted(len(small), 'small partition')}, with {counted(sum(small), 'node')}"
         parts.append((sum(small), "own", tip))
     parts.append((left, "fallen", f"{counted(left, 'node')} on the CPU"))
     key = {
         f"{counted(sum(sizes), 'node')} on {target}": patch("new") if sizes else None,
-        f"{sum(small):,} of them in {counted(len(small), 'smaller partition')}": (
+        f"{sum(small):,} of them in {counted(len(small), 'small partition')}": (
             patch("own") if small else None
         ),
         f"{left:,} on the CPU": patch("fallen") if left else None,
@@ -66,9 +68,9 @@ def partitions(report: Report) -> Element | None:
             sentences.of_check(found, target).text + " " if report.command != "check" else None,
             largest if len(sizes) > 1 else None,
         ),
-        strip(parts, sum(sizes) + left, "tall"),
+        strip(parts, total, "tall"),
         legend(key),
-        entries(map(_problem, found.fallbacks)),
+        entries(map(_problem, found.fallbacks), shown=6),
     )
 
 
@@ -80,7 +82,7 @@ def back_end(report: Report) -> Element | None:
     return section(
         "Left to the CPU by the back end",
         note(f"As reported by {sentences.placement(run)}."),
-        _ranking("Operator", "Nodes", {op: (n, f"{n:,}") for op, n in run.fallback.items()}),
+        ranking("Operator", "Nodes", {op: (n, f"{n:,}") for op, n in run.fallback.items()}),
     )
 
 
@@ -101,11 +103,11 @@ def contents(report: Report) -> Element | None:
     return section(
         "Contents",
         tag("dl", ([tag("dt", k), tag("dd", v)] for k, v in facts.items()), class_="facts"),
-        _ranking("Stored as", "Size", stored),
+        ranking("Stored as", "Size", stored),
     )
 
 
-def _ranking(subject: str, measure: str, amounts: Mapping[str, tuple[int, str]]) -> Content:
+def ranking(subject: str, measure: str, amounts: Mapping[str, tuple[int, str]]) -> Content:
     """Each amount comes with its text."""
     total = sum(amount for amount, _ in amounts.values())
     rows = (
