@@ -16,7 +16,7 @@ WITHOUT = {  # a function to replace and its stand-in, or options
     "bias correction": ("weights._can_correct_bias", lambda _: False),
     "smoothing and equalization": ("candidates._smoothings", lambda *_: ()),
     "the range search": {"calibration": "minmax"},
-    "measured sensitivity": ("calibrate.output_noise", lambda *_: {}),
+    "measured sensitivity": ("int8.study.output_noise", lambda *_: {}),
 }
 
 

@@ -28,7 +28,7 @@ def test_the_reference_lists_all_that_is_public():
     assert {*commands, *flags, *arguments, *qwright.__all__, *qwright.kernels.__all__} <= listed
 
 
-@pytest.mark.parametrize("page", ["kernels.md", "api.md"])
+@pytest.mark.parametrize("page", ["kernels.md", "api.md", "search.md"])
 def test_python_examples_run(page, tmp_path, monkeypatch):
     import numpy as np
     import onnx

@@ -187,7 +187,7 @@ def test_a_tied_table_is_stored_once(target, bits, body):
 @targets
 @pytest.mark.parametrize("body", [f"{LOOKUP} {HEAD}", f"{HEAD} {LOOKUP}"], ids=["lookup", "head"])
 def test_a_tied_table_of_two_bits(target, body, monkeypatch):
-    monkeypatch.setattr("qwright.pipeline.converting.choose_widths", lambda plan: plan)
+    monkeypatch.setattr("qwright.quantization.blocked.format.choose_widths", lambda plan, _: plan)
     result = check(tied(body), with_ids(tied()), 2, target)
     assert fired(result) == {"int2-blocked": 1, "int2-blocked-table": 1}
 

@@ -191,3 +191,31 @@ def test_one_parts_session_and_moments_are_alive_at_a_time(monkeypatch):
     quantize(decoder(), prompts())
     assert len(sessions) >= 9 and max(sessions) == 1
     assert len(moments) == 9 and max(moments) == 1
+
+
+@pytest.mark.parametrize(("dtype", "to"), [("f2", "int4"), ("f4", "int4,fp16")])
+def test_float16_scales_are_read_rightly_inside_an_if(dtype, to):
+    model, feed = decoder(merged=True, dtype=dtype), prompts(1, merged=True, dtype=dtype)[0]
+    found = run(qwright.quantize(model, to=to), feed, optimized=True)["logits"]
+    assert sqnr(run(model, feed)["logits"], found) > 25
+
+
+def test_verification_reports_a_kernel_that_is_worse_than_true_float16():
+    model, data = decoder(merged=True), prompts(1, merged=True)
+    result = qwright.quantize(model, to="int4,fp16", accuracy_level=4, data=data)
+    real = sqnr(run(model, data[0])["logits"], run(result, data[0], optimized=True)["logits"])
+    assert result.report.verification.outputs[0].sqnr_db == pytest.approx(real, abs=3)
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize(("offset", "shifts"), [(300, 1), (0, 0)])
+def test_a_loud_steady_input_is_centred(offset, shifts, target):
+    rng = np.random.default_rng(0)
+    weights = {"w": rng.standard_normal((64, 32), "f"), "c": rng.standard_normal(32, "f")}
+    graph = "g (float[N,64] x) => (float[N,32] y) { y = Gemm<alpha = 2.0>(x, w, c) }"
+    rows = rng.standard_normal((9, 64, 64), "f") + np.float32(offset) * (np.arange(64) % 32 == 0)
+    model, (unseen, *data) = parse(graph, weights=weights), [{"x": x} for x in rows]
+    result = qwright.quantize(model, to="int8", weight_only=True, data=data, target=target)
+    expected, found = (run(m, unseen, optimized=True)["y"] for m in (model, result))
+    assert [node.op_type for node in result.model.graph].count("Sub") == shifts
+    assert sqnr(expected - expected.mean(axis=0), found - expected.mean(axis=0)) > 38

@@ -35,7 +35,7 @@ def rewrite_in_place(path):
 
 def test_editing_a_step_reruns_from_there():
     assert cached(*STEPS, top=DATA) == [False, False, False]
-    assert cached("optimize", "quantize; to = 'int8'", WIDEN, top=DATA) == [True, True, False]
+    assert cached("optimize", "quantize; effort = 'normal'", WIDEN, top=DATA) == [True, True, False]
     assert cached("optimize", "quantize; keep = 'z'", WIDEN, top=DATA) == [True, False, False]
 
 

@@ -9,9 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 import qwright
-from qwright.cli import checking, recipes
+from qwright.cli import checking, comparing, quantizing, recipes
 from qwright.cli.options import (
-    MODEL_HELP,
     Data,
     Dims,
     Json,
@@ -124,94 +123,7 @@ def optimize(
     )
 
 
-@app.command()
-def quantize(
-    model: Model,
-    output: Output,
-    target: Target = "cpu",
-    to: Annotated[
-        str, typer.Option(metavar="FORMAT", help="int8, int4, int2, fp16, bf16, or int4,fp16.")
-    ] = "int8",
-    min_sqnr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Fail if an output's SQNR is under this.")
-    ] = None,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="REGEX", help="Leave matching nodes in float. Repeatable."),
-    ] = None,
-    dim: Dims = None,
-    data: Data = None,
-    tokenizer: Tokenizer = None,
-    preprocessor: Preprocessor = None,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    activations: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="uint8, int8, uint16 or int16.")
-    ] = None,
-    ranges: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KIND", help="static or dynamic, in place of a choice for each layer."
-        ),
-    ] = None,
-    calibration: Annotated[
-        str, typer.Option(metavar="METHOD", help="search, minmax or percentile.")
-    ] = "search",
-    reduce_range: Annotated[
-        bool,
-        typer.Option("--reduce-range", help="Use 7-bit weights, which no x86 kernel overflows."),
-    ] = False,
-    effort: Annotated[str, typer.Option(metavar="LEVEL", help="low, normal or high.")] = "normal",
-    weight_only: Annotated[
-        bool, typer.Option("--weight-only", help="int8 weights in blocks, as int4 has them.")
-    ] = False,
-    block_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Weights that share a scale. Default: 32.")
-    ] = None,
-    symmetric: Annotated[
-        bool, typer.Option("--symmetric", help="Blocks without zero points.")
-    ] = False,
-    accuracy_level: Annotated[
-        int | None, typer.Option(metavar="N", help="Of MatMulNBits: 1 is float32, 4 is int8.")
-    ] = None,
-    no_verify: NoVerify = False,
-    verify_on: VerifyOn = "cpu",
-    precompile: Precompile = False,
-    soc: Soc = None,
-    json: Json = False,
-    report: ReportFile = None,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Store weights in fewer bits, and measure the error."""
-    Presentation(json, report, quiet, verbose, [model, output, data]).run(
-        lambda: (
-            qwright.quantize(
-                model,
-                output,
-                target=target,
-                to=to,
-                min_sqnr=min_sqnr,
-                keep=keep or (),
-                dim=sizes(dim),
-                data=data,
-                **data_options(tokenizer, preprocessor, mean, std),
-                activations=activations,
-                ranges=ranges,
-                calibration=calibration,
-                reduce_range=reduce_range,
-                effort=effort,
-                weight_only=weight_only,
-                block_size=block_size,
-                symmetric=symmetric,
-                accuracy_level=accuracy_level,
-                verify=not no_verify,
-                verify_on=verify_on,
-                precompile=precompile,
-                soc=soc,
-            ).report
-        )
-    )
+app.command()(quantizing.quantize)
 
 
 @app.command("cast-io")
@@ -276,37 +188,7 @@ def shapes(
 app.command()(checking.check)
 
 
-@app.command()
-def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
-    layers: Annotated[
-        bool, typer.Option("--layers", help="Find the layers that the error comes from.")
-    ] = False,
-    target: Target = "cpu",
-    verify_on: VerifyOn = "cpu",
-    data: Data = None,
-    tokenizer: Tokenizer = None,
-    preprocessor: Preprocessor = None,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    json: Json = False,
-    report: ReportFile = None,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Show two models' size, error and latency side by side."""
-    Presentation(json, report, quiet, verbose, [a, b, data]).run(
-        lambda: qwright.compare(
-            a,
-            b,
-            data=data,
-            **data_options(tokenizer, preprocessor, mean, std),
-            target=target,
-            verify_on=verify_on,
-            layers=layers,
-        )
-    )
+app.command()(comparing.compare)
 
 
 app.command()(recipes.run)
@@ -315,11 +197,12 @@ app.command()(recipes.run)
 @app.command()
 def rules(
     json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
+    report: ReportFile = None,
 ) -> None:
     """List every rule, its class and what it does."""
     from qwright.cli.rule_list import print_rules
 
-    print_rules(as_json=json)
+    print_rules(as_json=json, report_file=report)
 
 
 def main() -> None:

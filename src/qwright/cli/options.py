@@ -49,9 +49,17 @@ Precompile = Annotated[
 Soc = Annotated[
     str | None, typer.Option("--soc", metavar="MODEL", help="For qnn: the chip, such as SM8650.")
 ]
+Layers = Annotated[
+    bool, typer.Option("--layers", help="Find the layers that the error comes from.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 ReportFile = Annotated[
-    Path | None, typer.Option("--report", metavar="FILE", help="Also save the report as JSON.")
+    Path | None,
+    typer.Option(
+        "--report",
+        metavar="FILE",
+        help="Also save the report: as a page if FILE is *.html, or as JSON.",
+    ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every detail.")]

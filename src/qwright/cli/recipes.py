@@ -8,6 +8,7 @@ import qwright
 from qwright.cli.options import (
     Data,
     Json,
+    Layers,
     NoVerify,
     PerChannel,
     Preprocessor,
@@ -40,13 +41,15 @@ def run(
     verify_on: Annotated[
         str | None, typer.Option(metavar="WHERE", help="cpu or target, in place of the recipe's.")
     ] = None,
+    layers: Layers = False,
     json: Json = False,
     report: ReportFile = None,
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
     """Take a recipe's steps, and verify the result."""
-    Presentation(json, report, quiet, verbose, [recipe, output, data]).run(
+    shown = Presentation(json, report, quiet, verbose, [recipe, output, data])
+    shown.run(
         lambda: (
             qwright.run(
                 recipe,
@@ -56,6 +59,7 @@ def run(
                 verify=not no_verify,
                 verify_on=verify_on,
                 cache=not no_cache,
+                layers=layers or shown.wants_page,
             ).report
         )
     )

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from qwright.cli.check_view import check_parts
 from qwright.cli.layers_view import layer_parts
+from qwright.cli.search_view import search_parts
 from qwright.cli.text import concluded, console, printable, table
 from qwright.report import (
     InterfaceChange,
@@ -98,6 +99,8 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
         yield ""
         yield _changes(report, rows)
     yield ""
+    if report.search is not None:
+        yield from search_parts(report.search, rows)
     if report.steps:
         yield f"steps: {', '.join(map(_step, report.steps))}"
     yield from map(printable, _interface(report.interface, rows))

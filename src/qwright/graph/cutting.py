@@ -1,6 +1,6 @@
 """Cut a model's nodes into pieces that can run one after another."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import onnx
@@ -64,10 +64,11 @@ class Cut:
         self._crossing |= {name for piece in self.pieces for name, _ in piece.guards}
         self._crossing |= {value.name for value in self._proto.graph.output}
 
-    def model_of(
-        self, piece: Piece, also: Iterable[str], type_of: Callable[[str], onnx.TypeProto]
-    ) -> onnx.ModelProto:
-        """It gives all that other pieces read, and holds the constants among `also` too."""
+    def model_of(self, piece: Piece, also: Iterable[str]) -> onnx.ModelProto:
+        """It gives all that other pieces read, and holds the constants among `also` too.
+
+        What it takes from other pieces has no type yet.
+        """
         model = onnx.ModelProto(
             ir_version=max(self._proto.ir_version, 4),
             opset_import=self._proto.opset_import,
@@ -92,7 +93,7 @@ class Cut:
             if name in self._inputs and (stored is None or self._proto.ir_version > 3):
                 graph.input.append(self._inputs[name])
             elif stored is None:
-                graph.input.append(helper.make_value_info(name, type_of(name)))
+                graph.input.add(name=name)
 
         for name in (*piece.reads, *also):
             include(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -43,6 +44,14 @@ class Skeleton:
         _drop_repeated_facts(proto)
         opaque.reveal(proto)
         return Skeleton(proto, weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine has none of our files, so the weights that the proto reads go along."""
+        proto, weights = self.copy_of_proto(), list[ir.TensorProtocol]()
+        for tensor, weight in self.placeholders(proto):
+            set_location(tensor, location=len(weights))
+            weights.append(ir.Tensor(weight.numpy(), weight.dtype))
+        return Skeleton, (proto, weights)
 
     def copy_of_proto(self) -> onnx.ModelProto:
         proto = onnx.ModelProto()

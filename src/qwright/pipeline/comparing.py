@@ -21,7 +21,6 @@ from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.targets import target_named
 from qwright.verification.latency import median_milliseconds
-from qwright.verification.layers import layer_errors
 from qwright.verification.on_backend import fallback_warnings, measure_on, took_nothing
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.speed import (
@@ -75,13 +74,7 @@ def compare(
                 )
             _compare_here(first, second, reference, report)
         if layers:
-            skeletons = first.source.skeleton, second.source.skeleton
-            try:
-                report.layers = layer_errors(*skeletons, reference.feeds, first.scratch)
-            except RunError as error:
-                report.warnings.append(f"The layers could not be compared: {error}.")
-            else:
-                report.notes += ["The layers were compared on the CPU."] * (backend is not None)
+            first.add_layers(report, second.source.skeleton)
         return report
 
 

@@ -1,32 +1,33 @@
-"""The two conversions of `quantize`, each of which observes, plans and emits."""
+"""Lead a model through one of `quantize`'s formats: prepare, observe, plan, and edit."""
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from qwright.graph.names import Names
 from qwright.graph.opset import opset_of
+from qwright.graph.skeleton import Skeleton
 from qwright.graph.store import WeightStore
 from qwright.graph.walk import all_nodes
 from qwright.pipeline.job import Job
 from qwright.pipeline.optimizing import require_fixed_shapes, rules_for
-from qwright.quantization.blocked.calibrate import calibrate_blocks
+from qwright.quantization.blocked.format import Blocked
 from qwright.quantization.blocked.widths import choose_widths
-from qwright.quantization.calibrate import calibrate
-from qwright.quantization.emit import emit, opset_needed
-from qwright.quantization.half.emit import emit_halves
-from qwright.quantization.half.plan import plan_halves
-from qwright.quantization.plan import Plan, make_plan, matches, matches_node
+from qwright.quantization.half.format import Halves
+from qwright.quantization.int8.format import Int8
+from qwright.quantization.plan import Plan, make_plan, matches, matches_node, opset_needed
 from qwright.quantization.samples import Samples
+from qwright.quantization.search.goal import Goal
+from qwright.quantization.search.ranking import Format, Raised
+from qwright.quantization.search.twin import Twin
 from qwright.quantization.settings import Settings
-from qwright.quantization.whole.emit import emit_whole
+from qwright.quantization.whole.format import Whole
 from qwright.quantization.whole.masks import clamp_for_static_ranges, with_padding
-from qwright.quantization.whole.plan import plan_whole
-from qwright.report import Change, Decline, InputError, counted, progress
+from qwright.report import Change, Decline, InputError, byte_size, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rules import select
@@ -67,11 +68,53 @@ class Conversion:
     samples: Samples | None
     verify: bool
     changes: list[Change] = field(default_factory=list)
+    tidied: list[Change] = field(default_factory=list)  # by the rules that ran first
     declined: list[Decline] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def to_integers(self) -> None:
+    def narrow_to_fit(self, max_bytes: int) -> None:
+        """Take 4 bits in place of 8, if those are too many and the other options allow it."""
+        model, settings = self.job.model, self.settings
+        try:
+            narrow = replace(settings, to="int4")
+        except InputError:
+            return
+        wide_plan, narrow_plan = make_plan(model, settings), make_plan(model, narrow)
+        wide = self.job.summary().bytes - wide_plan.weight_bytes + wide_plan.result_bytes()
+        if wide > max_bytes and narrow_plan.result_bytes() < wide_plan.result_bytes():
+            self.settings = narrow
+            self.notes.append(f"int8 would take {byte_size(wide)}, so the plan starts from int4.")
+
+    def plan(self, goal: Goal) -> Format:
+        """Bring the model into shape, observe it, and make the default plan."""
+        with _calibrating():
+            if self.settings.is_whole:
+                return self._whole_units()
+            return self._integers(goal) if self.settings.integer_format else self._halves()
+
+    def carry_out(self, form: Format, raised: Raised, twin: Twin | None = None) -> None:
+        changes, declined = form.carry_out(raised, twin or Twin(self.job.model))
+        self.changes += changes
+        self.declined += declined
+        if isinstance(form, Halves):
+            if not (self.changes or raised):
+                raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
+            self._apply(_AFTER_HALVES)
+        elif self.settings.half:
+            with _calibrating():
+                self.carry_out(self._halves(), {})
+        elif isinstance(form, Int8) and self.samples is not None:
+            self._apply(_AFTER)
+
+    def trial(self, form: Format, raised: Raised) -> Skeleton:
+        """The result of a plan. This conversion stays as it is."""
+        twin = Twin.copy_of(self.job.model)
+        other = Conversion(replace(self.job, model=twin.model), self.settings, self.samples, False)
+        other.carry_out(form, raised, twin)
+        return Skeleton.of(other.job.model)
+
+    def _integers(self, goal: Goal) -> Format:
         job, settings = self.job, self.settings
         plan = self._first_plan()
         # The new weights are kept as they are made, and then copied into the draft.
@@ -85,15 +128,10 @@ class Conversion:
                 f"Convolutions hold {share:.0%} of the weights and stay in float: they only run"
                 " faster with ranges measured on samples, so --data is the way to quantize them."
             )
-        store = WeightStore(job.destination and job.scratch)
-        plan = self._refine(plan, store)
-        self.changes += plan.changes()
-        self.declined += plan.declines()
-        emit(plan, Editor(job.model, settings.target), settings, store)
-        if self.samples is not None and not settings.blocks:
-            self._apply(_AFTER)
+        given = plan, job.model, settings, self.samples, job.scratch, self._store()
+        return Blocked(*given, widens=goal.max_bytes is None) if settings.blocks else Int8(*given)
 
-    def to_whole_units(self) -> None:
+    def _whole_units(self) -> Format:
         job, settings, samples = self.job, self.settings, self.samples
         assert samples is not None
         require_fixed_shapes(job.model, settings.target)
@@ -101,21 +139,17 @@ class Conversion:
         self._inline_functions("since each call needs ranges of its own")
         self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")
         progress("Applying the rules")
-        self.changes += rewrite(job.model, rules_for(settings.target), settings.target).changes()
+        self.tidied += rewrite(job.model, rules_for(settings.target), settings.target).changes()
         self._warn_of_unused_in_any_node()
-        with _calibrating():
-            edit = Editor(job.model, settings.target)
-            masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
-            padded = with_padding(job.model, samples.everything[0])
-            plan = plan_whole(job.model, settings, samples.plus(padded), masks, job.scratch)
-        if not plan.units.results:
-            raise _nothing_to_convert(plan.declines(), "node", _NO_FLOAT32)
-        self.changes[:0] = plan.changes()
-        self.declined += plan.declines()
-        store = WeightStore(job.destination and job.scratch)
-        emit_whole(plan, Editor(job.model, settings.target), settings, store)
+        edit = Editor(job.model, settings.target)
+        masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
+        samples = samples.plus(with_padding(job.model, samples.everything[0]))
+        form = Whole(job.model, settings, samples, masks, job.scratch, self._store())
+        if not form.plan.units.results:
+            raise _nothing_to_convert(form.plan.declines(), "node", _NO_FLOAT32)
+        return form
 
-    def to_halves(self) -> None:
+    def _halves(self) -> Format:
         job, settings = self.job, self.settings
         self._inline_functions("since each call may need other types")
         job.model.opset_imports.setdefault("", _CAST_OPSET)
@@ -128,14 +162,10 @@ class Conversion:
         Names(job.model)
         progress("Planning")
         feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]) if self.samples else []
-        with _calibrating():
-            plan = plan_halves(job.model, settings, feeds, job.scratch)
-        self.changes += plan.changes()
-        self.declined += plan.declines()
-        if not self.changes:
-            raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
-        emit_halves(plan, Editor(job.model, settings.target))
-        self._apply(_AFTER_HALVES)
+        return Halves(job.model, settings, feeds, job.scratch)
+
+    def _store(self) -> WeightStore:
+        return WeightStore(self.job.destination and self.job.scratch)
 
     def _prepare(self, nbytes: int) -> None:
         """Find a full disk, and data that does not fit, before the work starts."""
@@ -162,15 +192,6 @@ class Conversion:
                 " already, `qwright optimize` may still speed it up",
             )
         return plan
-
-    def _refine(self, plan: Plan, store: WeightStore) -> Plan:
-        job, settings, samples = self.job, self.settings, self.samples
-        if samples is None:
-            return choose_widths(plan) if settings.blocks else plan
-        with _calibrating():
-            if settings.blocks:
-                return calibrate_blocks(plan, job.model, settings, samples, job.scratch, store)
-            return calibrate(plan, job.model, settings, samples, job.scratch)
 
     def _raise_opset(self, needed: int, purpose: str) -> bool:
         if (opset := opset_of(self.job.model)) < needed:

@@ -35,6 +35,7 @@ from qwright.runtime.generate import Generator
 from qwright.runtime.session import Feed, RunError
 from qwright.shapes import annotate, fix_dims, with_opset
 from qwright.verification.latency import median_milliseconds
+from qwright.verification.layers import layer_errors
 from qwright.verification.reference import Reference
 from qwright.verification.room import declared_output_bytes, require_room
 from qwright.verification.speed import (
@@ -153,6 +154,19 @@ class Job:
         if timed and self._references and verdict.record.status is not Status.FAILED:
             self._time(report, draft)
         return report
+
+    def add_layers(self, report: Report, result: Skeleton) -> None:
+        reference = next(iter(self._references.values()), None) or self.reference(optimized=True)
+        try:
+            report.layers = layer_errors(
+                self.source.skeleton, result, reference.feeds, self.scratch
+            )
+        except RunError as error:
+            report.warnings.append(f"The layers could not be compared: {error}.")
+        else:
+            report.notes += ["The layers were compared on the CPU."] * bool(
+                report.verification.backend
+            )
 
     def _time(self, report: Report, draft: Draft) -> None:
         reference = next(iter(self._references.values()))

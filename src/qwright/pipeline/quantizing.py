@@ -1,6 +1,6 @@
 """`quantize`: observe, plan, emit, and measure the error."""
 
-import math
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,11 +13,19 @@ from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import Job, OutputLike, names, start
 from qwright.pipeline.preparing import format_warnings, simplify
 from qwright.pipeline.result import Result
+from qwright.pipeline.searching import Search, missed, way_out_of
+from qwright.pipeline.trials import Outcome, Trials
 from qwright.quantization.samples import Samples
+from qwright.quantization.search.goal import Goal, Metric
+from qwright.quantization.search.ranking import Format, Lab
 from qwright.quantization.settings import Settings
-from qwright.report import Fidelity, InputError, counted
+from qwright.quantization.workers import using
+from qwright.report import Fidelity, InputError, Report, SearchReport, Status, counted
 from qwright.runtime.data import Data, DataLike, DataOptions
 from qwright.targets import target_named
+from qwright.verification.verify import NO_FLOOR
+
+_RANKING_SAMPLES = 8
 
 
 def quantize(
@@ -25,8 +33,11 @@ def quantize(
     output: OutputLike = None,
     *,
     target: str = "cpu",
-    to: str = "int8",
+    to: str | None = None,
     min_sqnr: float | None = None,
+    max_size: float | None = None,
+    prefer: str = "speed",
+    metric: tuple[Metric, float] | None = None,
     keep: str | Iterable[str] = (),
     dim: Mapping[str, int] | None = None,
     data: DataLike | None = None,
@@ -47,6 +58,8 @@ def quantize(
     verify_on: str = "cpu",
     precompile: bool = False,
     soc: str | int | None = None,
+    cluster: str | None = None,
+    layers: bool = False,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -54,7 +67,7 @@ def quantize(
     if the result fails its check.
     """
     patterns = [_pattern(text) for text in names(keep)]
-    chosen = target_named(target)
+    chosen, formats = target_named(target), "int8" if to is None else to
     settings = Settings(
         chosen,
         patterns,
@@ -64,44 +77,70 @@ def quantize(
         calibration,
         reduce_range,
         effort,
-        to,
-        weight_only or (chosen.quantizes_only_weights and "int8" in to.lower()),
+        formats,
+        weight_only or (chosen.quantizes_only_weights and "int8" in formats.lower()),
         block_size,
         symmetric,
         accuracy_level,
         mixes_widths=activations is None,
-        min_sqnr=min_sqnr,
     )
-    if min_sqnr is not None and not (verify and math.isfinite(min_sqnr)):
-        raise InputError("--min-sqnr takes a finite number of dB, and needs verification on.")
-    deployment = Deployment.of(
-        settings.target, verify_on, verify=verify, precompile=precompile, soc=soc
-    )
-    with start(
-        model, output, data, dim, options=DataOptions(tokenizer, preprocessor, mean, std)
-    ) as job:
+    goal = Goal.of(min_sqnr, metric, max_size, prefer, verify=verify)
+    deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
+    options = DataOptions(tokenizer, preprocessor, mean, std)
+    with start(model, output, data, dim, options=options) as job:
         conversion = Conversion(job, settings, _hold_back(job), verify)
-        conversion.warnings += format_warnings(job.model, settings)
-        simplified = simplify(job, chosen, conversion.notes) if chosen.wants_simple_graph else []
-        if settings.is_whole:
-            conversion.to_whole_units()
-        elif settings.integer_format:
-            conversion.to_integers()
-        if settings.float_format:
-            conversion.to_halves()
+        if to is None and goal.max_bytes is not None:
+            conversion.narrow_to_fit(goal.max_bytes)
+        conversion.warnings += format_warnings(job.model, conversion.settings)
+        if chosen.wants_simple_graph:
+            conversion.tidied += simplify(job, chosen, conversion.notes)
+        with using(cluster):
+            form = conversion.plan(goal)
+            outcome, record = _search(conversion, form, goal)
+            conversion.carry_out(form, outcome.raised if outcome else {})
+        del form  # and with it all that was observed
+
         draft = job.draft(Skeleton.of(job.model))
-        verdict = job.verify(draft, Fidelity.LOSSY, min_sqnr) if verify else None
+        bar = NO_FLOOR if goal.metric and min_sqnr is None else min_sqnr
+        verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
         report = job.report("quantize", target, draft, verdict, timed=deployment.is_timed)
-        report.changes, report.declined = conversion.changes + simplified, conversion.declined
-        report.warnings += conversion.warnings
-        report.warnings += size_warnings(job.model, draft.size, chosen)
+        report.changes = conversion.changes + conversion.tidied
+        report.declined, report.search = conversion.declined, record
+        report.warnings += [*conversion.warnings, *size_warnings(job.model, draft.size, chosen)]
         report.notes += conversion.notes
-        way_out = "Leave sensitive layers in float with --keep, or set another bar with --min-sqnr."
-        if settings.half and data is None:
-            way_out = f"Give --data, from which ranges are measured. {way_out}"
+        if layers:
+            job.add_layers(report, draft.skeleton)
+        if failure := missed(goal, outcome, draft.size):
+            report.verification.status, report.verification.failure = Status.FAILED, failure
+        way_out = _way_out(conversion.settings, goal, report)
         decides = verify and not deployment.verifies
-        way_out = check_result(draft, settings.target, report, decides=decides) or way_out
-        return job.deliver(deployment.finish(job, draft, report, min_sqnr), report, way_out)
+        way_out = check_result(draft, chosen, report, decides=decides) or way_out
+        return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
+
+
+def _search(
+    conversion: Conversion, form: Format, goal: Goal
+) -> tuple[Outcome | None, SearchReport | None]:
+    job, samples = conversion.job, conversion.samples
+    if not (goal.is_set and (reference := job.reference(optimized=True)).feeds and reference.names):
+        return None, None
+    build = functools.partial(conversion.trial, form)
+    trials = Trials(job, conversion.settings, samples, goal.metric, build)
+    feeds = list(samples.fitted(_RANKING_SAMPLES)) if samples else reference.feeds
+    lab = Lab(feeds, job.scratch, trials.noise_of)
+    return Search(goal, form, trials, lab, conversion.warnings).run()
+
+
+def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
+    if goal.max_bytes is not None and report.after.bytes > goal.max_bytes:
+        return "Give a larger --max-size, or a narrower format with --to."
+    if report.search is not None and goal.has_bar:
+        way_out = way_out_of(report.search)
+    else:
+        way_out = "Give --min-sqnr, which leaves sensitive layers in float until it is met."
+    if not settings.has_data:
+        way_out += " With --data, a model is more accurate."
+    return way_out
 
 
 def _hold_back(job: Job) -> Samples | None:

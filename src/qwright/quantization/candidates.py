@@ -98,12 +98,19 @@ def _with_smoothing(
     limits = np.iinfo(settings.activations)
     steps = limits.max - limits.min
     extremes = float((site.fitted.low / factors).min()), float((site.fitted.high / factors).max())
-    counted = histograms[0]
+    counted, tail = histograms[0], site.fitted.tail(factors, importance, site.bounds)
     if settings.calibration == "percentile":
         counted = site.fitted.histogram(factors, np.ones_like(importance))
+    elif settings.calibration == "search":
+        counted = counted.plus(tail)
+        extremes = (
+            float(tail.values.min(initial=extremes[0])),
+            float(tail.values.max(initial=extremes[1])),
+        )
     low, high = choose_range(counted, *extremes, settings.calibration, steps)
     # The range is fitted to some samples and judged on the others too, where it may clip.
-    static = sum(float(range_error(h, np.array(low), np.array(high), steps)) for h in histograms)
+    judges = [*histograms, tail]
+    static = sum(float(range_error(h, np.array(low), np.array(high), steps)) for h in judges)
     grid = grid_for(low, high, settings.activations)
     yield Candidate(Scheme.STATIC_INT8, smoothing, grid, static / rows, weight_error)
     if site.is_image:

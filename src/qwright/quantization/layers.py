@@ -3,11 +3,12 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import constant_tensor, is_overridable
+from qwright.graph.constants import constant, constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.units import weight_channel_axis
 from qwright.graph.walk import all_nodes
@@ -29,6 +30,12 @@ class Layer:
     stored: ir.Value
     transposed: bool  # the node reads a matrix with its two axes swapped
     cast_to: ir.DataType | None = None  # where the node reads the other of the `FLOAT_TYPES`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets the node alone, with its weight and any bias."""
+        node, arrays = self.node, [self._tensor.numpy(), constant(operand(self.node, 2))]
+        attributes = {name: given.value for name, given in node.attributes.items()}
+        return _alone, (node.op_type, attributes, arrays, self.transposed, self.cast_to)
 
     @property
     def weight(self) -> ir.TensorProtocol | None:
@@ -123,6 +130,21 @@ class Layer:
     @property
     def is_quantized(self) -> bool:
         return producer(self.stored, DQ) is not None
+
+
+def _alone(
+    op_type: str,
+    attributes: dict[str, Any],
+    arrays: list[Array | None],
+    transposed: bool,
+    cast_to: ir.DataType | None,
+) -> Layer:
+    weight, bias = (
+        None if array is None else ir.node("Constant", [], {"value": ir.Tensor(array)}).outputs[0]
+        for array in arrays
+    )
+    assert weight is not None
+    return Layer(ir.node(op_type, [None, weight, bias], attributes), weight, transposed, cast_to)
 
 
 def find_layers(model: ir.Model) -> Iterator[Layer]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,7 +15,6 @@ from qwright.graph.weights import chunks
 from qwright.kernels.blocks import BlockFormat
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
-from qwright.quantization.blocked.weights import BlockedWeight
 from qwright.quantization.layers import (
     CONVOLUTIONS,
     FLOAT_TYPES,
@@ -24,6 +23,8 @@ from qwright.quantization.layers import (
     find_layers,
     is_on_the_left,
 )
+from qwright.quantization.search.ranking import RAISED
+from qwright.quantization.search.twin import Twin
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import observable_nodes
 from qwright.quantization.smoothing import smoothing_factors
@@ -32,6 +33,7 @@ from qwright.report import Change, Decline, Fidelity
 from qwright.targets import Scheme
 
 NEEDS_DATA = "a convolution only runs faster with ranges measured on samples (--data)"
+_COMPUTES_IN_FLOAT = "it computes in float to reach the goal"
 _NARROWEST_TABLE = 8  # each row also stores a scale, which a narrower one does not repay
 
 
@@ -61,10 +63,20 @@ class Choice:
     def nbytes(self) -> int:
         """Of its weight once quantized, roughly."""
         layer = self.layer
+        if self.refusal is not None:
+            return _bytes([layer])
         if self.blocks is None or layer.weight is None:
             return layer.size
         sizes = layer.inner_size, layer.size // layer.inner_size, int(layer.weight.dtype.itemsize)
         return self.blocks.nbytes(*sizes)
+
+    def in_float(self, *, keeps_codes: bool = False) -> "Choice":
+        """A convolution keeps its smoothing, which its neighbours count on."""
+        smoothing = self.smoothing if self.layer.kernel else None
+        plain = replace(self, smoothing=smoothing, shift=None, grid=None)
+        if keeps_codes:
+            return replace(plain, scheme=Scheme.INT8_WEIGHT, why_float=_COMPUTES_IN_FLOAT)
+        return replace(plain, refusal=RAISED)
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,15 @@ class Plan:
     choices: list[Choice]
     weight_bytes: int  # of the whole model, with the layers that are quantized already
     outputs: dict[ir.Node, QuantParams] = field(default_factory=dict)  # nodes that give codes
-    rounded: Mapping[Hashable, BlockedWeight] = field(default_factory=dict)  # while calibrating
+
+    def with_choices(self, choices: Iterable[Choice]) -> "Plan":
+        new = {choice.layer: choice for choice in choices}
+        return replace(self, choices=[new.get(choice.layer, choice) for choice in self.choices])
+
+    def on(self, twin: Twin) -> "Plan":
+        choices = [replace(choice, layer=twin.layer(choice.layer)) for choice in self.choices]
+        outputs = {twin[node]: grid for node, grid in self.outputs.items()}
+        return replace(self, choices=choices, outputs=outputs)
 
     def converted(self) -> list[Choice]:
         return [choice for choice in self.choices if choice.refusal is None]
@@ -126,6 +146,15 @@ def make_plan(model: ir.Model, settings: Settings) -> Plan:
             choices[index] = replace(choice, refusal=refusal)
     tensors = (constant_tensor(value) for graph in all_graphs(model) for value in values_of(graph))
     return Plan(choices, sum(tensor.nbytes for tensor in tensors if tensor is not None))
+
+
+def opset_needed(plan: Plan, settings: Settings) -> int:
+    """With data, any layer may get a static range, and so a DQ with a scale for each channel."""
+    if (form := settings.blocks) is not None:
+        return 11 if settings.target.has_block_kernels else 25 if form.bits == 2 else 21
+    if all(choice.scheme is Scheme.INT8_TABLE for choice in plan.converted()):
+        return 9  # for integer Constants
+    return 21 if settings.activations.endswith("16") else 13 if settings.has_data else 11
 
 
 def observable_layers(model: ir.Model, layers: Sequence[Layer]) -> list[Layer]:

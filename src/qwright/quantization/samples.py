@@ -1,9 +1,10 @@
 """Keep some samples away from the fitting, so that they can judge it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from qwright.quantization.settings import PROBING
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
 
@@ -38,6 +39,18 @@ class Samples:
     def spread(self, count: int) -> list[Feed]:
         total = len(self.everything)
         return [self.everything[i * total // min(count, total)] for i in range(min(count, total))]
+
+    def affordable(self, effort: str, multiply_adds: float) -> list[Feed]:
+        """Those to probe with, if all of them would take this much work."""
+        most, budget = PROBING[effort]
+        return self.spread(
+            min(most, max(1, int(budget * len(self.everything) / max(1, multiply_adds))))
+        )
+
+    def fitted(self, most: int) -> Iterator[Feed]:
+        own = [i for i in range(len(self.everything) - self.made_up) if self.is_fitted(i)]
+        count = min(most, len(own))
+        return (self.everything[own[i * len(own) // count]] for i in range(count))
 
     def judges(self) -> list[Feed]:
         return self.unseen() or list(self.everything)

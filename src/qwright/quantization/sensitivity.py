@@ -9,19 +9,21 @@ import onnx_ir as ir
 from qwright.graph.operators import DQ, Q, required
 from qwright.graph.randomness import random_values
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import graphs_under, nodes_under, values_of
 from qwright.kernels.formats import FLOAT32
 from qwright.quantization.candidates import Candidate
+from qwright.quantization.search.twin import Twin
 from qwright.quantization.sites import Site
+from qwright.quantization.workers import farm
 from qwright.report import progress
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
+from qwright.runtime.portable import Portable
 from qwright.runtime.session import Feed
-from qwright.runtime.taps import scratch_session
 from qwright.targets import Target
 from qwright.verification.measures import Meter
 
 _SELECTOR = "qwright:quantized_tensor"
+_SITES_PER_JOB = 16
 
 
 def output_noise(
@@ -37,32 +39,39 @@ def output_noise(
     """
     chance = random_values(model)
     outputs = [str(value.name) for value in model.graph.outputs if value not in chance]
-    if not outputs or not feeds:
+    if not (outputs and feeds and probes):
         return {}
-    session = scratch_session(_switchable(model, probes, target), scratch)
-    meters = {site: [Meter(name) for name in outputs] for site in probes}
+    switchable, count = Portable(_switchable(model, probes, target), scratch), len(probes)
+    jobs = (range(i, min(i + _SITES_PER_JOB, count)) for i in range(0, count, _SITES_PER_JOB))
+    noises: list[float] = []
+    for found in farm(_probe, jobs, switchable, feeds, outputs):
+        noises += found
+        progress(f"Measuring the sensitivity of tensor {len(noises):,} of {count:,}")
+    switchable.close()
+    return dict(zip(probes, noises, strict=True))
+
+
+def _probe(model: Portable, feeds: Sequence[Feed], outputs: list[str], sites: range) -> list[float]:
+    meters = {site: [Meter(name) for name in outputs] for site in sites}
     for feed in feeds:
-        expected = session.run({**feed, _SELECTOR: np.array(-1)})
-        for index, site in enumerate(probes):
-            progress(f"Measuring the sensitivity of tensor {index + 1:,} of {len(probes):,}")
-            found = session.run({**feed, _SELECTOR: np.array(index)})
-            for meter in meters[site]:
+        expected, _ = model.run({**feed, _SELECTOR: np.array(-1)})
+        for site, own in meters.items():
+            found, _ = model.run({**feed, _SELECTOR: np.array(site)})
+            for meter in own:
                 meter.add(expected[meter.name], found[meter.name])
-    return {site: sum(map(Meter.noise_share, own)) for site, own in meters.items()}
+    return [sum(map(Meter.noise_share, own)) for own in meters.values()]
 
 
 def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Target) -> Skeleton:
-    copy = Skeleton.of(model).model()
-    graphs = zip(graphs_under(model.graph), graphs_under(copy.graph), strict=True)
-    twins = {a: b for pair in graphs for a, b in zip(*map(values_of, pair), strict=True)}
-    nodes = dict(zip(nodes_under(model.graph), nodes_under(copy.graph), strict=True))
+    twin = Twin.copy_of(model)
+    copy = twin.model
     selector = ir.val(_SELECTOR, ir.DataType.INT64, ())
     copy.graph.inputs.append(selector)
     edit = Editor(copy, target)
     switches: list[tuple[Site, Candidate, ir.Node]] = []
     for index, (site, candidate) in enumerate(probes.items()):
-        value = twins[site.value]
-        uses = [(nodes[layer.node], 0) for layer in site.readers]
+        value = twin[site.value]
+        uses = [(twin[layer.node], 0) for layer in site.readers]
         if site.writer is not None or site.is_shared:
             uses = list(value.uses())
         for graph in dict.fromkeys(node.graph for node, _ in uses):
@@ -100,4 +109,4 @@ def _round_trip(site: Site, candidate: Candidate, last: ir.Node, edit: Editor) -
     for operator in (Q, DQ):
         value = add_quantizer(last, operator, value, candidate.grid, edit)
     value = edit.op(last, "Mul", value, divisor)
-    return edit.op(last, "Cast", value, to=ir.DataType.FLOAT if weight is None else weight.dtype)
+    return edit.op(last, "Cast", value, to=site.dtype if weight is None else weight.dtype)

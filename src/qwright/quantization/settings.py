@@ -38,7 +38,6 @@ class Settings:
     symmetric: bool = False
     accuracy_level: int | None = None
     mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
-    min_sqnr: float | None = None
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -129,10 +128,6 @@ class Settings:
         bits, size = int(name.removeprefix("int")), self.block_size or BLOCK_SIZE
         negative_scales = self.target.has_block_kernels
         return BlockFormat(bits, size, self.symmetric, negative_scales, self.half is not None)
-
-    @property
-    def product_accuracy_level(self) -> int:
-        return self.target.accuracy_level if self.accuracy_level is None else self.accuracy_level
 
     @property
     def is_static_only(self) -> bool:

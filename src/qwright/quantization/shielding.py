@@ -11,18 +11,19 @@ from qwright.rewrite.editor import Editor
 
 def shield(edit: Editor) -> None:
     for node in list(all_nodes(edit.model)):
-        if operator(node) in CONVOLUTIONS:
-            _keep_in_float(node, edit)
-        elif operator(node) == "Add":
+        if operator(node) == "Add":
             _keep_product_in_integers(node, edit)
+        else:
+            keep_in_float(node, edit)
     edit.flush()
 
 
-def _keep_in_float(convolution: ir.Node, edit: Editor) -> None:
+def keep_in_float(node: ir.Node, edit: Editor) -> None:
     """The runtime would quantize a float weight between a DQ and a Q, with one scale for it all."""
-    unit, image = NodeUnit.around(convolution), required(convolution)
-    if unit.inputs[0] and unit.output and not unit.inputs[1]:
-        edit.set_input(convolution, 0, edit.op(convolution, "Max", image, image))
+    if operator(node) in (*CONVOLUTIONS, "Gemm"):
+        unit, given = NodeUnit.around(node), required(node)
+        if unit.inputs[0] and unit.output and not unit.inputs[1]:
+            edit.set_input(node, 0, edit.op(node, "Max", given, given))
 
 
 def _keep_product_in_integers(add: ir.Node, edit: Editor) -> None:

@@ -1,11 +1,13 @@
 """The tensors that get quantized: each product's input, and the tensors between convolutions."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qwright.graph.operators import operator, reader_count, required
+from qwright.graph.constants import constant
+from qwright.graph.operators import operand, operator, producer, reader_count, required
 from qwright.graph.units import NodeUnit
 from qwright.graph.walk import subgraphs
 from qwright.quantization.layers import Layer
@@ -24,6 +26,7 @@ _CONNECTORS = (
     "Sigmoid",
     "LeakyRelu",
 )
+_BOUNDED = dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0.0, 1.0)) | {"Tanh": (-1.0, 1.0)}
 
 
 @dataclass(eq=False)
@@ -33,9 +36,27 @@ class Site:
     readers: list[Layer] = field(default_factory=list)
     writer: ir.Node | None = None  # the convolution or connector that gives it as codes
     is_shared: bool = False  # all that read it get the codes, whatever writes it
+    dtype: ir.DataType = ir.DataType.FLOAT  # where no reader shows it
     pooled_from: "Site | None" = None  # MaxPool runs on the codes as they are, so that one decides
     fitted: ChannelStatistics = field(default_factory=ChannelStatistics)
     unseen: ChannelStatistics = field(default_factory=ChannelStatistics)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """What no sample can pass. A Q can do the work of a Clip only within those."""
+        value, low, high = self.value, -math.inf, math.inf
+        while (node := producer(value, "Relu", "Clip")) is not None:
+            ends = (constant(operand(node, index)) for index in (1, 2))
+            least, most = (None if end is None else float(end.item()) for end in ends)
+            low = low if least is None else max(low, least)
+            high = high if most is None else min(high, most)
+            value = required(node)
+        least, most = _BOUNDED.get(operator(value.producer()), (low, high))
+        return max(low, least), min(high, most)
+
+    @property
+    def decider(self) -> "Site":
+        return self if self.pooled_from is None else self.pooled_from.decider
 
 
 def observable_nodes(graph: ir.Graph) -> Iterator[ir.Node]:

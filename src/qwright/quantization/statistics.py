@@ -1,5 +1,6 @@
 """What is kept of a tensor over any number of samples, in memory that does not grow with them."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from qwright.kernels.formats import FLOAT32, FLOAT64, Array
 _SHIFT = 20  # a float32's exponent and three bits more: eight bins to an octave
 _BINS = 8 * 20  # for each sign, down from the largest value so far. The first counts as 0.
 _SAMPLES_WITH_EXTREMES = 64
+_TAIL = -np.log1p(-(np.arange(8) + 0.5) / 8)  # evenly spaced quantiles of an exponential
+_NEIGHBOURS = 4  # a value that is clipped takes some beside it along
+_LARGEST = float(np.finfo(FLOAT32).max)
 _WAITING_ELEMENTS = 1 << 21
 
 
@@ -17,6 +21,11 @@ _WAITING_ELEMENTS = 1 << 21
 class Histogram:
     values: Array
     weights: Array
+
+    def plus(self, other: "Histogram") -> "Histogram":
+        return Histogram(
+            np.append(self.values, other.values), np.append(self.weights, other.weights)
+        )
 
 
 class ChannelStatistics:
@@ -36,7 +45,7 @@ class ChannelStatistics:
             self.energy = np.zeros(len(low), FLOAT64)
             self._counts = np.zeros((len(low), 2 * _BINS), FLOAT32)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-        self._slide_up_to(np.maximum(high, -low).max())
+        self._slide_to(int(_bin_of(np.maximum(high, -low).max())) + 1 - _BINS)
         self.energy += np.einsum("rc,rc->c", rows, rows)
         keys = self._keys(rows)
         keys += np.arange(rows.shape[1], dtype=np.int32) * (2 * _BINS)
@@ -47,6 +56,18 @@ class ChannelStatistics:
         if len(self.extremes) < _SAMPLES_WITH_EXTREMES:
             self.extremes.append((low, high))
 
+    def merge(self, other: "ChannelStatistics") -> None:
+        """Take over the samples of `other`, which is used up."""
+        if not self.rows:
+            vars(self).update(vars(other))
+        elif other.rows:
+            self._slide_to(other._first_bin)
+            other._slide_to(self._first_bin)
+            self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+            self.energy, self._counts = self.energy + other.energy, self._counts + other._counts
+            self.rows += other.rows
+            self.extremes += other.extremes[: _SAMPLES_WITH_EXTREMES - len(self.extremes)]
+
     def histogram(self, factors: Array, importance: Array) -> Histogram:
         """Of all channels, each divided by its factor and counted by its importance."""
         channel, key = np.nonzero(self._counts)
@@ -56,23 +77,33 @@ class ChannelStatistics:
         )
         values = np.where(key < _BINS, middles, -middles) * (place > 0)
         values = np.clip(values, self.low[channel], self.high[channel]) / factors[channel]
-        weights = self._counts[channel, key] * importance[channel]
-        keys = values.astype(FLOAT32).view(np.uint32) >> _SHIFT
-        totals, moments = np.bincount(keys, weights), np.bincount(keys, weights * values)
-        used = totals > 0
-        return Histogram(moments[used] / totals[used], totals[used])
+        return _binned(values, self._counts[channel, key] * importance[channel])
 
-    def _slide_up_to(self, largest: Array) -> None:
-        shift = int(_bin_of(largest)) + 1 - _BINS - self._first_bin
-        if shift > 0:
+    def tail(self, factors: Array, importance: Array, bounds: tuple[float, float]) -> Histogram:
+        """What as many new samples would add beyond the extremes of each channel."""
+        ends, gaps = np.stack([self.low, self.high]), self._gaps
+        values = (ends + gaps * _TAIL[:, np.newaxis, np.newaxis]).clip(*bounds) / factors
+        weights = np.broadcast_to((gaps != 0) * importance * _NEIGHBOURS / len(_TAIL), values.shape)
+        return _binned(values.ravel(), weights.ravel())
+
+    @functools.cached_property
+    def _gaps(self) -> Array:
+        """How far a new record will lie past the old: as far as the outermost third of the samples'
+        extremes lie past the next, if the tail is exponential.
+        """
+        sizes = np.sort(np.abs(self.extremes), axis=0)  # [sample, side, channel]
+        if not (count := len(sizes) // 3):
+            return np.zeros(sizes.shape[1:])
+        gaps: Array = (sizes[-count:] - sizes[-count - 1]).mean(axis=0, dtype=FLOAT64)
+        return gaps * [[-1], [1]]
+
+    def _slide_to(self, first_bin: int) -> None:
+        if (shift := first_bin - self._first_bin) > 0:
             counts, merged = self._counts.reshape(-1, _BINS), min(shift + 1, _BINS)
             slid = np.zeros_like(counts)
             slid[:, 0] = counts[:, :merged].sum(axis=1)
             slid[:, 1 : 1 + _BINS - merged] = counts[:, merged:]
-            self._counts, self._first_bin = (
-                slid.reshape(self._counts.shape),
-                self._first_bin + shift,
-            )
+            self._counts, self._first_bin = slid.reshape(self._counts.shape), first_bin
 
     def _keys(self, rows: Array) -> Array:
         keys = _bin_of(rows)
@@ -80,6 +111,13 @@ class ChannelStatistics:
         np.clip(keys, 0, _BINS - 1, out=keys)
         keys += (rows.view(np.int32) >> 31) & _BINS
         return keys
+
+
+def _binned(values: Array, weights: Array) -> Histogram:
+    keys = values.clip(-_LARGEST, _LARGEST).astype(FLOAT32).view(np.uint32) >> _SHIFT
+    totals, moments = np.bincount(keys, weights), np.bincount(keys, weights * values)
+    used = totals > 0
+    return Histogram(moments[used] / totals[used], totals[used])
 
 
 def _bin_of(values: Array) -> Array:
@@ -97,16 +135,20 @@ class Moments:
         self._second: Array | int = 0
 
     def add(self, rows: Array) -> None:
+        """One tall product is far faster than many short ones, so rows wait for `flush`."""
         self._waiting.append(np.array(rows, order="C"))
         self.rows += len(rows)
+        if sum(each.size for each in self._waiting) >= _WAITING_ELEMENTS:
+            self.flush()
 
-    @property
-    def is_due(self) -> bool:
-        """One tall product is far faster than many short ones, so rows wait for `flush`."""
-        return sum(rows.size for rows in self._waiting) >= _WAITING_ELEMENTS
+    def merge(self, other: "Moments") -> None:
+        """Both must be flushed."""
+        self.rows += other.rows
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._first += other._first
+            self._second += other._second
 
     def sums(self) -> tuple[Array, Array]:
-        self.flush()
         return np.asarray(self._first), np.asarray(self._second)
 
     def flush(self) -> None:

@@ -1,22 +1,82 @@
-"""Spread independent jobs over the cores."""
+"""Spread independent jobs over the cores or, inside `using`, over a cluster."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 from qwright.kernels.execute import usable_cores
+from qwright.quantization.cluster import Cluster, connected
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
+
+ALL_ROOM = 256 << 20  # bytes, for all the jobs that run here at once
 _libraries = functools.cache(ThreadpoolController)
+_cluster = contextvars.ContextVar[Cluster | None]("cluster", default=None)
+
+
+@contextlib.contextmanager
+def using(address: str | None) -> Iterator[None]:
+    with contextlib.nullcontext() if address is None else connected(address) as cluster:
+        token = _cluster.set(cluster)
+        try:
+            yield
+        finally:
+            _cluster.reset(token)
+
+
+def farm(
+    work: Callable[..., Outcome], jobs: Iterable[Any], *shared: Any, nbytes: int = 1
+) -> Iterator[Outcome]:
+    """`work(*shared, job)` for each job, in order. All of these must survive pickling.
+
+    `nbytes` is the size of the largest job, and limits how many run on this machine at once.
+    """
+    if (cluster := _cluster.get()) is None:
+        threads = max(1, min(usable_cores(), ALL_ROOM // max(1, nbytes)))
+        with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+            yield from _in_order(pool, Future.result, threads, work, shared, jobs)
+    else:
+        sent = [work, *map(cluster.share, shared)]
+        yield from _in_order(cluster.executor, cluster.result, cluster.threads, _alone, sent, jobs)
 
 
 def spread(work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
-    """A job for each core beats all cores on each product: BLAS's threads wait for each other."""
-    cores = usable_cores()
-    limit = _libraries().limit(limits=max(1, cores // max(1, len(jobs))), user_api="blas")
-    with limit, ThreadPoolExecutor(cores) as pool:
+    """For jobs that cannot leave this process."""
+    with _one_blas_thread(), ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(work, jobs))
+
+
+def _in_order(
+    executor: Executor,
+    result: Callable[[Future[Outcome]], Outcome],
+    threads: int,
+    work: Callable[..., Outcome],
+    shared: Sequence[Any],
+    jobs: Iterable[Any],
+) -> Iterator[Outcome]:
+    """Unlike `Executor.map`, this takes the next job only when there is room for it."""
+    pending: deque[Future[Outcome]] = deque()
+    for job in jobs:
+        pending.append(executor.submit(work, *shared, job))
+        if len(pending) > threads:
+            yield result(pending.popleft())
+    while pending:
+        yield result(pending.popleft())
+
+
+def _alone(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    with _one_blas_thread():
+        return work(*arguments)
+
+
+def _one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """A job for each core is faster, and its last bits do not depend on the number of cores."""
+    limit: contextlib.AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
+    return limit

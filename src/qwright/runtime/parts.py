@@ -1,10 +1,7 @@
 """Run a model a part at a time, so that only one part's weights are ever in memory."""
 
-import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,10 +11,10 @@ from onnx import helper
 from qwright.graph.cutting import Cut, Piece
 from qwright.graph.skeleton import Skeleton
 from qwright.kernels.formats import Array
+from qwright.runtime.portable import Portable, Taken
 from qwright.runtime.session import Feed
-from qwright.runtime.taps import Taps
 
-Taken = dict[str, list[Array]]  # each value that each tensor took, if it had any elements
+__all__ = ["Part", "Taken", "needed_after"]
 
 
 class Part:
@@ -34,19 +31,21 @@ class Part:
         nudged: Mapping[str, ir.DataType],
         scratch: Path,
     ) -> None:
-        self._piece, self._cut, self._scratch = piece, cut, scratch
-        self.defines = piece.defines
-        self._watched = [name for name in watched if self.computes(name)]
+        self.defines, self.nbytes = piece.defines, piece.nbytes
+        self._reads, self._guards, self._constants = piece.reads, piece.guards, cut.constants
         self.nudged = {name: dtype for name, dtype in nudged.items() if name in piece.outputs}
-        self._loaded: tuple[Taps, list[str], Path] | None = None
+        watched = [name for name in watched if self.computes(name)]
+        proto = cut.model_of(piece, watched)
+        _add_nudges(proto.graph, self.nudged)
+        self._model = Portable(Skeleton(proto, cut.weights), scratch, watched)
 
     def computes(self, name: str) -> bool:
-        return name in self.defines or name in self._cut.constants
+        return name in self.defines or name in self._constants
 
     def needs(self, later: Collection[str], taps: Collection[str]) -> set[str]:
         """What the state must hold before this part, to give `taps` here and `later` after it."""
-        reads = self._piece.reads if self._must_run(later, taps) else ()
-        return {*later, *taps, *reads, *(condition for condition, _ in self._piece.guards)}
+        reads = self._reads if self._must_run(later, taps) else ()
+        return {*later, *taps, *reads, *(condition for condition, _ in self._guards)}
 
     def run(
         self,
@@ -57,47 +56,36 @@ class Part:
     ) -> tuple[Feed, Taken]:
         """The next state, and the values of `taps`."""
         taken: Taken = {}
-        if all(bool(np.all(state[name])) == wanted for name, wanted in self._piece.guards):
+        if all(bool(np.all(state[name])) == wanted for name, wanted in self._guards):
             taken = {name: [state[name]] for name in taps if name in state and state[name].size}
             if self._must_run(later, taps):
-                session, inputs, _ = self._loaded = self._loaded or self._load(state)
-                feed = {name: state[name] for name in inputs if name in state}
-                for name, dtype in self.nudged.items():
-                    feed[_nudge(name)] = np.asarray((nudges or {}).get(name, 0), dtype.numpy())
-                found, inner = session.run(feed)
+                added = {
+                    _nudge(name): np.asarray((nudges or {}).get(name, 0), dtype.numpy())
+                    for name, dtype in self.nudged.items()
+                }
+                found, inner = self._model.run({**state, **added})
                 state, taken = {**state, **found}, taken | inner
         kept = {name: value for name, value in state.items() if name in later}
         return kept, {name: taken.get(name, []) for name in taps}
 
     def release(self) -> None:
-        if self._loaded is not None:
-            folder, self._loaded = self._loaded[2], None
-            shutil.rmtree(folder)
+        self._model.close()
 
     def _must_run(self, later: Collection[str], taps: Collection[str]) -> bool:
         return not self.defines.isdisjoint(later) or any(map(self.computes, taps))
 
-    def _load(self, state: Feed) -> tuple[Taps, list[str], Path]:
-        proto = self._cut.model_of(self._piece, self._watched, lambda n: _type_of(state[n]))
-        graph, inputs = proto.graph, [value.name for value in proto.graph.input]
-        for index, node in reversed(list(enumerate(graph.node))):
-            if node.output and (name := node.output[0]) in self.nudged:
-                node.output[0] = f"{_nudge(name)}:before"
-                add = helper.make_node("Add", [node.output[0], _nudge(name)], [name])
-                graph.node.insert(index + 1, add)
-                graph.input.append(
-                    helper.make_tensor_value_info(_nudge(name), self.nudged[name], None)
-                )
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        return Taps(Skeleton(proto, self._cut.weights), self._watched, folder), inputs, folder
+
+def _add_nudges(graph: onnx.GraphProto, nudged: Mapping[str, ir.DataType]) -> None:
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.output and (name := node.output[0]) in nudged:
+            node.output[0] = f"{_nudge(name)}:before"
+            add = helper.make_node("Add", [node.output[0], _nudge(name)], [name])
+            graph.node.insert(index + 1, add)
+            graph.input.append(helper.make_tensor_value_info(_nudge(name), nudged[name], None))
 
 
 def _nudge(name: str) -> str:
     return f"qwright:nudge:{name}"
-
-
-def _type_of(array: Any) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), None)
 
 
 def needed_after(parts: Sequence[Part], taps: Mapping[Part, Iterable[str]]) -> dict[Part, set[str]]:

@@ -85,6 +85,10 @@ class Meter:
             self._largest = math.inf
         return a[both], b[both]
 
+    def energies(self) -> tuple[float, float]:
+        """Of the signal and of the noise, which is infinite for an output that is broken."""
+        return self._signal, math.inf if self._mismatch or self._new_non_finite else self._noise
+
     def noise_share(self) -> float:
         """Noise over signal, and at most 1."""
         error = self.error()

@@ -1,6 +1,7 @@
 """Hold a result to the promise of the changes that made it."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from qwright.verification.rewritten import judge_rewritten
 from qwright.verification.structure import check_structure, uses_float16
 
 LOW_SQNR_DB = 10.0
+NO_FLOOR = -math.inf  # as `min_sqnr`, where the user's own metric has judged
 HIGH_KL_NATS = 1.0
+_FAULTY_KERNEL = 10  # times the noise
 _FLOAT16_NOTE = (
     "ONNX Runtime computes float16 in float32 and rounds only between some nodes, so an exact"
     " change may move a rounding. The result was held to the floor for rounding."
@@ -107,21 +110,36 @@ class Verifier:
         return self._measure_on(Session(draft.written(), optimized=optimized), draft)
 
     def _measure_in_true_halves(self, verdict: Verdict, draft: Draft) -> Measurement:
+        """The runtime's own kernels should only do better. Where they do not, they count."""
+        as_run = Measurement()
         try:
-            Session(draft.written(), optimized=True)
+            as_run = self._measure(draft, optimized=True)
         except RunError as error:
             if not uses_bfloat16(draft.skeleton):
                 raise
             verdict.notes.append(f"ONNX Runtime's CPU provider cannot run the result: {error}.")
+        rounded = self._measure_on(
+            scratch_session(rounding_twin(draft.skeleton), self.scratch), draft
+        )
+        for real, ideal in zip(as_run.meters, rounded.meters, strict=False):
+            if (
+                real.noise_share() > _FAULTY_KERNEL * ideal.noise_share()
+                and not real.within_rounding()
+            ):
+                verdict.warnings.append(
+                    f"ONNX Runtime's CPU kernels give '{real.name}' far more error than 16-bit"
+                    " floats explain. The figures are theirs."
+                )
+                return as_run
         verdict.notes.append(TRUE_HALVES_NOTE)
-        return self._measure_on(scratch_session(rounding_twin(draft.skeleton), self.scratch), draft)
+        return rounded
 
     def _measure_on(self, session: Session, draft: Draft) -> Measurement:
         return self.reference.measure(functools.partial(_run_across, session, draft))
 
     def _judge_lossy(self, verdict: Verdict) -> None:
         record = verdict.record
-        if self.min_sqnr is not None and record.unchecked:
+        if self.min_sqnr not in (None, NO_FLOOR) and record.unchecked:
             raise _Failure(f"--min-sqnr cannot be checked. {record.unchecked[0].rstrip('.')}")
         floor = LOW_SQNR_DB if self.min_sqnr is None else self.min_sqnr
         for error in record.outputs:

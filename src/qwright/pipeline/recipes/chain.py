@@ -73,7 +73,8 @@ class Chain:
         feeds = self._feeds(self.state) if step.calibrates else None
         samples = feeds and [digest_of_bytes(pickle.dumps(feed)) for feed in feeds]
         model = digest_of_model(before, cache.digests)
-        key = key_of("step", model, samples, step.command, step.options)
+        options = {name: x for name, x in step.options.items() if name != "cluster"}  # same result
+        key = key_of("step", model, samples, step.command, options)
         entry = found = cache.fetch(key, scratch)
         if entry is None:
             result = self._call(step, self.state)

@@ -14,6 +14,7 @@ from qwright.pipeline.recipes.reports import merge_into
 from qwright.pipeline.recipes.reuse import WholeRun
 from qwright.pipeline.recipes.steps import Step, read_steps, settle_dims
 from qwright.pipeline.result import Result
+from qwright.report import Fidelity
 from qwright.runtime.data import DataOptions
 from qwright.targets import target_named
 
@@ -45,6 +46,8 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
         report.steps = chain.records
         merge_into(report, [taken.report for taken in chain.taken])
         report.warnings[:0] = chain.warnings
+        if document.layers and report.verification.promise in (None, Fidelity.LOSSY):
+            job.add_layers(report, draft.skeleton)
         way_out = _WORKFLOW_WAY_OUT if recipe.is_workflow else _WAY_OUT
         if target is not None:
             decides = document.verify and not deployment.verifies

@@ -32,6 +32,7 @@ def merge_into(whole: Report, parts: Sequence[Report]) -> None:
     whole.changes = [Change(*kind, count) for kind, count in counts.most_common()]
     whole.declined = [Decline(*kind, list(nodes)) for kind, nodes in declined.items()]
     whole.interface = [change for part in parts for change in part.interface]
+    whole.search = next((part.search for part in reversed(parts) if part.search), None)
     # A later step may mend what an earlier one's check found, so only the whole is checked.
     stale = {x for part in parts for x in check_warnings(part.check, part.target)}
     warnings = (x for part in (*parts, whole) for x in part.warnings if x not in stale)

@@ -26,6 +26,7 @@ def run(
     verify: bool = True,
     verify_on: str | None = None,
     cache: bool = True,
+    layers: bool = False,
 ) -> Result:
     """Take the steps of a TOML recipe or an Olive workflow, verify the result, and write it.
 
@@ -39,6 +40,7 @@ def run(
         "std": None if std is None else list(map(float, std)),
         "verify": None if verify else False,
         "verify_on": verify_on,
+        "layers": layers or None,
     }
     overrides = {key: value for key, value in given.items() if value is not None}
     loaded = load_recipe(recipe, output, data, overrides)

@@ -84,6 +84,7 @@ class Document(Table):
     verify_on: str = "cpu"
     precompile: bool = False
     soc: Annotated[str | None, BeforeValidator(lambda x: str(x) if type(x) is int else x)] = None
+    layers: bool = False
     min_sqnr: FiniteFloat | None = None
     external_data: ExternalData = ExternalData()
     steps: list[dict[str, Any]]  # checked apart, since that has to import the verbs

@@ -133,7 +133,7 @@ def _table_of(command: str) -> type[Table]:
     fields: dict[str, Any] = {
         name: (_as_written(hints[name]), parameter.default)
         for name, parameter in inspect.signature(verb).parameters.items()
-        if name not in _OF_THE_RECIPE
+        if name not in _OF_THE_RECIPE and name != "metric"  # TOML has no functions
     }
     return pydantic.create_model(
         command, __base__=Table, command=(str, ...), optional=(bool, False), **fields

@@ -1,8 +1,10 @@
 """Observe a part of the model, round its weights, forget its moments, and go on to the next."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,7 @@ import onnx_ir as ir
 from qwright.graph.names import Names
 from qwright.graph.store import WeightStore
 from qwright.quantization.blocked.probes import Probes, judged_outputs, source_of
-from qwright.quantization.blocked.weights import BlockedWeight, round_blocks
-from qwright.quantization.blocked.widths import choose_widths
+from qwright.quantization.blocked.weights import BlockedWeight, Centre, round_blocks
 from qwright.quantization.layers import Layer
 from qwright.quantization.observe import Observer, parts_of
 from qwright.quantization.plan import Choice, Plan, observable_layers
@@ -20,15 +21,20 @@ from qwright.quantization.rounding import Feedback
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
 from qwright.quantization.statistics import Moments
-from qwright.quantization.workers import spread
+from qwright.quantization.workers import farm
 from qwright.report import progress
 from qwright.runtime.decoder import Decoder
+from qwright.runtime.parts import Part
 from qwright.runtime.session import Feed
 
 _DAMPING = 0.2
+_STEADY = 0.8  # an input whose mean holds this share of its energy is centred
 # By effort: the tokens on which each layer of a language model is probed.
 _PROBED_TOKENS = {"low": 0, "normal": 32, "high": 128}
 _ROWS_PER_PROBED_TOKEN = 2000  # over all layers. Not every model's samples can be cut short.
+
+Rounded = dict[Hashable, BlockedWeight]  # by `Choice.rounding_key`
+Harm = Mapping[Hashable, float]  # at the outputs, by `Layer.weight_key`
 
 
 def calibrate_blocks(
@@ -38,47 +44,61 @@ def calibrate_blocks(
     samples: Samples,
     scratch: Path,
     store: WeightStore,
-) -> Plan:
-    Names(model)
-    observable = set(observable_layers(model, [choice.layer for choice in plan.converted()]))
-    choices = {c.layer: c for c in plan.converted() if c.layer in observable}
+) -> tuple[Rounded, Harm]:
+    choices = {choice.layer: choice for choice in _observable(plan, model)}
     products = [layer for layer in choices if layer.node.op_type != "Gather"]
-    feed = _probe_sample(model, settings, samples)
-    probed = list(choices.values()) if feed is not None else []
-    parts = parts_of(
-        model,
-        products,
-        scratch,
-        watched=[*map(source_of, probed), *judged_outputs(model)],
-        nudged=[choice.layer for choice in probed],
-    )
+    tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
+    can_widen = tokens and form and form.bits < 8 and judged_outputs(model)
+    probed = list(choices.values()) if can_widen else []
+    parts = _parts(model, products, probed, scratch)
     observer = Observer(model, parts, [], products, samples, levels_rows=True)
-    most_rows = _ROWS_PER_PROBED_TOKEN * _PROBED_TOKENS[settings.effort]
-    probes = None if feed is None else Probes(model, parts, probed, feed, most_rows)
-    rounded: dict[Hashable, BlockedWeight] = {}
+    feed = _probe_sample(model, samples.judges(), tokens or 1)
+    probes = Probes(model, parts, probed, feed, _ROWS_PER_PROBED_TOKEN * tokens)
+    rounded: Rounded = {}
     for part in parts:
-        _round_observed(observer.pass_through(part), choices, rounded, store)
-        if probes:
+        for key, weight in _round_observed(observer.pass_through(part), choices, rounded):
+            rounded[key] = weight.kept_in(store)
+        if probed:
             probes.pass_through(part, rounded)
         part.release()
-    return replace(choose_widths(plan, probes.harm if probes else None), rounded=rounded)
+    return rounded, probes.harm
 
 
-def _probe_sample(model: ir.Model, settings: Settings, samples: Samples) -> Feed | None:
-    """None where there is nothing to gain."""
-    tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
-    if not tokens or form is None or form.bits == 8 or not judged_outputs(model):
-        return None
-    feed = max(samples.judges(), key=lambda feed: sum(map(np.size, feed.values())))
+def measure_harm(
+    plan: Plan, model: ir.Model, rounded: Rounded, feeds: Sequence[Feed], scratch: Path
+) -> Harm:
+    """Where calibration has not, whatever it costs."""
+    probed = _observable(plan, model)
+    parts = _parts(model, [], probed, scratch)
+    feed = _probe_sample(model, feeds, _PROBED_TOKENS["normal"])
+    probes = Probes(model, parts, probed, feed, math.inf)
+    for part in parts:
+        probes.pass_through(part, rounded)
+        part.release()
+    return probes.harm
+
+
+def _observable(plan: Plan, model: ir.Model) -> list[Choice]:
+    Names(model)
+    layers = set(observable_layers(model, [choice.layer for choice in plan.converted()]))
+    return [choice for choice in plan.converted() if choice.layer in layers]
+
+
+def _parts(
+    model: ir.Model, with_moments: Sequence[Layer], probed: Sequence[Choice], scratch: Path
+) -> list[Part]:
+    watched = [*map(source_of, probed), *judged_outputs(model)]
+    return parts_of(model, with_moments, scratch, watched, [choice.layer for choice in probed])
+
+
+def _probe_sample(model: ir.Model, feeds: Sequence[Feed], tokens: int) -> Feed:
+    feed = max(feeds, key=lambda feed: sum(map(np.size, feed.values())))
     return decoder.shortened(feed, tokens) if (decoder := Decoder.of(model)) else feed
 
 
 def _round_observed(
-    moments: dict[Layer, Moments],
-    choices: Mapping[Layer, Choice],
-    rounded: dict[Hashable, BlockedWeight],
-    store: WeightStore,
-) -> None:
+    moments: dict[Layer, Moments], choices: Mapping[Layer, Choice], rounded: Rounded
+) -> Iterator[tuple[Hashable, BlockedWeight]]:
     """A weight that several parts read is rounded for the first in which a sample reaches it."""
     readers: dict[Hashable, list[Layer]] = defaultdict(list)
     for layer in moments:
@@ -87,17 +107,30 @@ def _round_observed(
     by_inputs: dict[tuple[Moments, ...], list[Choice]] = defaultdict(list)  # as query, key, value
     for layers in readers.values():
         by_inputs[tuple(dict.fromkeys(map(moments.pop, layers)))].append(choices[layers[0]])
-
-    def round_alike(inputs: tuple[Moments, ...]) -> None:
-        form = by_inputs[inputs][0].blocks
-        assert form is not None
-        second = sum((sums.sums()[1] for sums in inputs[1:]), inputs[0].sums()[1])
-        feedback = Feedback.of(second, form.size, _DAMPING)
-        for choice in by_inputs[inputs]:
+    jobs = sorted(by_inputs.items(), key=lambda job: -job[1][0].layer.size)
+    for (_, alike), results in zip(jobs, farm(_round_alike, jobs), strict=True):
+        for choice, weights in zip(alike, results, strict=True):
             progress(f"Rounding {choice.layer.stored.name}")
-            # The moments are gone when the widths are chosen. Only 8 bits can do without them.
-            for each in (form, form.wider()) if form.bits == 2 else (form,):
-                key = choice.layer.weight_key, each
-                rounded[key] = round_blocks(choice.layer, each, store, feedback)
+            yield from (((choice.layer.weight_key, each.format), each) for each in weights)
 
-    spread(round_alike, sorted(by_inputs, key=lambda inputs: -by_inputs[inputs][0].layer.size))
+
+def _round_alike(job: tuple[Sequence[Moments], Sequence[Choice]]) -> list[list[BlockedWeight]]:
+    inputs, choices = job
+    form = choices[0].blocks
+    assert form is not None
+    total, second = (
+        reduce(np.add, parts) for parts in zip(*(m.sums() for m in inputs), strict=True)
+    )
+    mean = total / sum(moments.rows for moments in inputs)
+    # Such a mean would set the range of the kernel's int8 input, and magnify the weights' error.
+    if is_steady := _STEADY * np.trace(second, dtype=float) < total.astype(float) @ mean:
+        second = second - np.outer(total, mean)
+    feedback = Feedback.of(second, form.size, _DAMPING)
+    # The moments are gone when the widths are chosen. Only 8 bits can do without them.
+    forms = (form, form.wider()) if form.bits == 2 else (form,)
+
+    def rounded(layer: Layer) -> list[BlockedWeight]:
+        centre = Centre.of(layer, mean) if is_steady else None
+        return [replace(round_blocks(layer, each, feedback), centre=centre) for each in forms]
+
+    return [rounded(choice.layer) for choice in choices]

@@ -6,42 +6,42 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import DQ, MICROSOFT, attribute, required
-from qwright.graph.store import WeightStore
-from qwright.graph.weights import deferred
+from qwright.graph.weights import alias, deferred
 from qwright.kernels.formats import Array
-from qwright.quantization.blocked.weights import BlockedWeight, round_blocks
+from qwright.quantization.blocked.weights import BlockedWeight
 from qwright.quantization.gemm import finish_product, left_operand
-from qwright.quantization.layers import SEEN_THROUGH
-from qwright.quantization.plan import Choice
+from qwright.quantization.layers import SEEN_THROUGH, Layer
+from qwright.quantization.plan import Choice, Plan
 from qwright.quantization.settings import Settings
 from qwright.rewrite.editor import Editor
 
 
-class BlockEmitter:
-    """`rounded` holds what calibration has rounded already, by `Choice.rounding_key`."""
+def emit_blocks(
+    plan: Plan, rounded: Mapping[ir.Node, BlockedWeight], edit: Editor, settings: Settings
+) -> None:
+    emitter = _Emitter(edit, settings)
+    for choice in plan.converted():
+        node = choice.layer.node
+        edit.replace(node.outputs[0], emitter.build(choice, rounded[node]))
+    edit.flush()
 
-    def __init__(
-        self,
-        rounded: Mapping[Hashable, BlockedWeight],
-        edit: Editor,
-        settings: Settings,
-        store: WeightStore,
-    ) -> None:
-        self._rounded, self._edit = dict(rounded), edit
-        self._settings, self._store = settings, store
+
+class _Emitter:
+    def __init__(self, edit: Editor, settings: Settings) -> None:
+        self._edit, self._settings = edit, settings
         # Each weight is stored once, with the channel axis of the first layer that asks.
         self._stored: dict[Hashable, tuple[list[ir.Value], int]] = {}
 
-    def build(self, choice: Choice) -> ir.Value:
+    def build(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
         layer, edit = choice.layer, self._edit
-        node, key = layer.node, choice.rounding_key
-        assert choice.blocks is not None and layer.weight is not None
-        if key not in self._rounded:
-            self._rounded[key] = round_blocks(layer, choice.blocks, self._store)
-        weight, has_kernels = self._rounded[key], edit.target.has_block_kernels
+        node, has_kernels = layer.node, edit.target.has_block_kernels
+        assert layer.weight is not None
         if node.op_type == "Gather":
             return (self._lookup if has_kernels else self._standard_lookup)(choice, weight)
         product = (self._product if has_kernels else self._standard_product)(choice, weight)
+        if weight.centre is not None:
+            taken = self._vector(layer, weight.centre.product, "shifted_product")
+            product = edit.op(node, "Add", product, taken)
         if (alpha := attribute(node, "alpha", 1.0)) != 1:
             factor = edit.constant(node, np.array(alpha, layer.weight.dtype.numpy()), "alpha")
             product = edit.op(node, "Mul", product, factor)
@@ -52,14 +52,35 @@ class BlockEmitter:
         return self._edit.add(
             node,
             "MatMulNBits",
-            [left_operand(node, self._edit), *self._packed(choice, weight)],
+            [self._input(choice.layer, weight), *self._packed(choice, weight)],
             domain=MICROSOFT,
             K=weight.inner_size,
             N=weight.codes.shape.numpy()[0],
             bits=weight.format.bits,
             block_size=weight.format.size,
-            accuracy_level=self._settings.product_accuracy_level,
+            accuracy_level=self._accuracy_level(choice.layer, weight),
         ).outputs[0]
+
+    def _input(self, layer: Layer, weight: BlockedWeight) -> ir.Value:
+        value = left_operand(layer.node, self._edit)
+        if weight.centre is None:
+            return value
+        shift = self._vector(layer, weight.centre.shift, "shift")
+        return self._edit.op(layer.node, "Sub", value, shift)
+
+    def _vector(self, layer: Layer, values: Array, end: str) -> ir.Value:
+        assert layer.weight is not None
+        typed = values.astype(layer.weight.dtype.numpy())
+        return self._edit.constant(layer.node, typed, f"{layer.stored.name}_{end}")
+
+    def _accuracy_level(self, layer: Layer, weight: BlockedWeight) -> int:
+        """ONNX Runtime's int8 kernel misreads float16 scales that come from outside its body."""
+        settings = self._settings
+        if settings.accuracy_level is not None:
+            return settings.accuracy_level
+        is_half = settings.half or weight.scales.dtype == ir.DataType.FLOAT16
+        is_misread = is_half and layer.node.graph is not layer.stored.graph
+        return 0 if is_misread else settings.target.accuracy_level
 
     def _lookup(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
         """A tied table has the shape that MatMulNBits needs, and is flattened for the lookup."""
@@ -81,14 +102,14 @@ class BlockEmitter:
         return edit.op(node, "Slice", rows, *bounds)
 
     def _packed(self, choice: Choice, weight: BlockedWeight) -> list[ir.Value]:
-        tensors = weight.codes, weight.scales, weight.zero_points
+        tensors = tuple(map(alias, (weight.codes, weight.scales, weight.zero_points)))
         return self._constants(choice, weight, 0, lambda: tensors)[0]
 
     def _standard_product(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
         edit, node = self._edit, choice.layer.node
         inputs = self._standard_inputs(choice, weight, channel_axis=1)
         matrix = edit.op(node, DQ, *inputs, axis=0, block_size=weight.format.size)
-        return edit.op(node, "MatMul", left_operand(node, edit), matrix)
+        return edit.op(node, "MatMul", self._input(choice.layer, weight), matrix)
 
     def _standard_lookup(self, choice: Choice, weight: BlockedWeight) -> ir.Value:
         edit, node = self._edit, choice.layer.node

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, required
 from qwright.graph.randomness import random_values
-from qwright.graph.store import WeightStore
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.quantization.blocked.weights import BlockedWeight, nearest_values, round_blocks
 from qwright.quantization.plan import Choice
@@ -47,7 +46,7 @@ class Probes:
         parts: Sequence[Part],
         choices: Sequence[Choice],
         feed: Feed,
-        most_rows: int,
+        most_rows: float,
     ) -> None:
         outputs, self._is_language = judged_outputs(model), Decoder.of(model) is not None
         self._choices: dict[Part, Sequence[Choice]] = {
@@ -102,9 +101,7 @@ def _error(choice: Choice, source: Array, rounded: Mapping[Hashable, BlockedWeig
     if layer.node.op_type == "Gather":
         rows = source.reshape(-1, layer.inner_size)
         return np.reshape(nearest_values(rows.T, choice.blocks).T - rows, source.shape)
-    weight = rounded.get(choice.rounding_key) or round_blocks(
-        layer, choice.blocks, WeightStore(None)
-    )
+    weight = rounded.get(choice.rounding_key) or round_blocks(layer, choice.blocks)
     error: Array = weight.error_in(layer, source) * attribute(layer.node, "alpha", 1.0)
     return error
 

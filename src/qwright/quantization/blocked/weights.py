@@ -1,7 +1,7 @@
 """Round a weight in blocks, a slab at a time, and pack it as MatMulNBits reads it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +18,18 @@ _SLAB = 1 << 21  # elements
 
 
 @dataclass(frozen=True)
+class Centre:
+    """`shift` is taken from a product's input, and comes back exactly as `product`."""
+
+    shift: Array
+    product: Array
+
+    @staticmethod
+    def of(layer: Layer, shift: Array) -> "Centre":
+        return Centre(shift, np.concatenate([shift @ part for _, part in _column_slabs(layer)]))
+
+
+@dataclass(frozen=True)
 class BlockedWeight:
     """Each tensor has a row for each column of `Layer.matrix`."""
 
@@ -26,6 +38,12 @@ class BlockedWeight:
     codes: ir.TensorProtocol  # [columns, blocks, bytes of a block]
     scales: ir.TensorProtocol  # [columns, blocks]
     zero_points: ir.TensorProtocol  # [columns, bytes], packed as the codes are
+    centre: Centre | None = None
+
+    def kept_in(self, store: WeightStore) -> "BlockedWeight":
+        tensors = self.codes, self.scales, self.zero_points
+        codes, scales, zero_points = (store.keep(tensor.numpy()) for tensor in tensors)
+        return replace(self, codes=codes, scales=scales, zero_points=zero_points)
 
     def unpacked_codes(self) -> Array:
         return _unpacked(self.codes.numpy(), self.format.bits)[:, : self.inner_size]
@@ -38,6 +56,7 @@ class BlockedWeight:
         """What rounding adds to the product of `rows` and the layer's matrix."""
         codes, zero_points = self.unpacked_codes(), self.unpacked_zero_points()
         scales, errors = self.scales.numpy(), []
+        rows = rows - self.centre.shift if self.centre else rows
         for columns, matrix in _column_slabs(layer):
             found = _real(codes[columns].T, scales[columns].T, zero_points[columns].T, self.format)
             errors.append(rows @ (found - matrix))
@@ -45,7 +64,7 @@ class BlockedWeight:
 
 
 def round_blocks(
-    layer: Layer, form: BlockFormat, store: WeightStore, feedback: Feedback | None = None
+    layer: Layer, form: BlockFormat, feedback: Feedback | None = None
 ) -> BlockedWeight:
     assert layer.weight is not None
     rows, dtype = layer.inner_size, layer.weight.dtype.numpy()
@@ -73,8 +92,8 @@ def round_blocks(
     else:
         for some, matrix in _column_slabs(layer):
             put((some, slice(None)), *_with_feedback(matrix, form, dtype, feedback))
-    packed = codes, scales, _packed(zero_points, form.bits, 8 // form.bits)
-    return BlockedWeight(form, rows, *map(store.keep, packed))
+    packed = _packed(zero_points, form.bits, 8 // form.bits)
+    return BlockedWeight(form, rows, ir.Tensor(codes), ir.Tensor(scales), ir.Tensor(packed))
 
 
 def nearest_values(matrix: Array, form: BlockFormat) -> Array:

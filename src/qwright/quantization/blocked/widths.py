@@ -18,27 +18,26 @@ def choose_widths(plan: Plan, harm: Mapping[Hashable, float] | None = None) -> P
     readers, harm = readers_by_weight(plan), harm or {}
     total, all_harm = sum(sharing[0].nbytes for sharing in readers.values()), sum(harm.values())
     cost = {
-        key: (_widened(first).nbytes - first.nbytes) / total for key, (first, *_) in readers.items()
+        key: (widened(first).nbytes - first.nbytes) / total for key, (first, *_) in readers.items()
     }
 
     def is_worthwhile(key: Hashable, bar: float) -> bool:
         return key in harm and harm[key] > bar * cost[key] * all_harm
 
     tables = {key for key, sharing in readers.items() if _has(sharing, lookup=True)}
-    widened = {
+    wide = {
         key
         for key in tables
         if is_worthwhile(key, _WORTHWHILE_TABLE)
         or (key not in harm and (_has(readers[key], lookup=False) or cost[key] < _SMALL_TABLE))
     }
-    spent = sum(cost[key] for key in readers if key in widened)
+    spent = sum(cost[key] for key in readers if key in wide)
     for key in sorted(harm, key=lambda key: -harm[key] / (cost[key] or 1)):
         if key not in tables and is_worthwhile(key, _WORTHWHILE) and spent + cost[key] <= GROWTH:
-            widened.add(key)
+            wide.add(key)
             spent += cost[key]
     choices = [
-        _widened(c) if c.refusal is None and c.layer.weight_key in widened else c
-        for c in plan.choices
+        widened(c) if c.refusal is None and c.layer.weight_key in wide else c for c in plan.choices
     ]
     return replace(plan, choices=choices)
 
@@ -54,5 +53,5 @@ def _has(readers: Sequence[Choice], *, lookup: bool) -> bool:
     return any((choice.layer.node.op_type == "Gather") == lookup for choice in readers)
 
 
-def _widened(choice: Choice) -> Choice:
+def widened(choice: Choice) -> Choice:
     return replace(choice, blocks=choice.blocks and choice.blocks.wider())

@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,16 +11,16 @@ from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.graph.walk import label
 from qwright.quantization.cut import NEVER, Network
-from qwright.quantization.half.evidence import observe_sizes, observed_hazards
+from qwright.quantization.half.evidence import Seen, observed_hazards
 from qwright.quantization.half.hazards import Hazards
 from qwright.quantization.half.limits import Limits
 from qwright.quantization.half.sums import LONG_SUM, long_sums
 from qwright.quantization.half.wiring import FIXED, INTERFACE, Unit, Wiring
 from qwright.quantization.masks import Masks, find_masks
 from qwright.quantization.plan import matches_node
+from qwright.quantization.search.ranking import RAISED
 from qwright.quantization.settings import Settings
 from qwright.report import Change, Decline, Fidelity
-from qwright.runtime.session import Feed
 
 # What each costs. The Casts at inputs and outputs are the price of converting at all.
 _CAST, _CAST_AT_INTERFACE, _FLOAT32_ARITHMETIC, _FLOAT32_MOVE = 100, 5, 30, 1
@@ -70,14 +69,12 @@ class HalfPlan:
 
 
 def plan_halves(
-    model: ir.Model, settings: Settings, feeds: Sequence[Feed], scratch: Path
+    model: ir.Model, settings: Settings, seen: Mapping[ir.Value, Seen], raised: Collection[ir.Node]
 ) -> HalfPlan:
-    """The model's names must be unique, and it must have no local functions."""
     half = settings.half
     assert half is not None and settings.float_format is not None
     wiring = Wiring(model, half, settings.target)
     masks = find_masks(model, Limits.of(half).mask)
-    seen = observe_sizes(model, wiring, feeds, scratch) if feeds else {}
     hazards = Hazards(model.graph, wiring, masks, half, seen)
     forced = _kept(wiring, settings.keep) | wiring.lacking
     for value, reason in (observed_hazards(seen, masks, Limits.of(half)) | hazards.values).items():
@@ -85,6 +82,9 @@ def plan_halves(
             forced.setdefault(unit, reason)
     for node, reason in hazards.nodes.items():
         forced.setdefault(node, reason)
+    for unit, node in wiring.nodes.items():
+        if node in raised:
+            forced.setdefault(unit, RAISED)
     for node in long_sums(wiring.nodes.values(), wiring.shapes, settings.target.longest_half_sum):
         forced.setdefault(node, LONG_SUM)
     return HalfPlan(settings.float_format, half, wiring, masks, _fewest_casts(wiring, forced))

@@ -1,7 +1,6 @@
 """Put a DQ before each input of a node and a Q after each output."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -9,14 +8,15 @@ import onnx_ir as ir
 from qwright.graph.constants import constant
 from qwright.graph.operators import DQ, Q, operator, required
 from qwright.graph.store import WeightStore
+from qwright.graph.weights import alias
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.ranges import grid_for
 from qwright.quantization.settings import Settings
-from qwright.quantization.weights import round_weight
+from qwright.quantization.shielding import keep_in_float
+from qwright.quantization.weights import RoundedWeight
 from qwright.quantization.whole.plan import WholePlan
 from qwright.quantization.whole.units import KEEPS_GRID
-from qwright.report import progress
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
 
@@ -25,27 +25,39 @@ _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _WITH_GAIN = ("LayerNormalization", "InstanceNormalization", "BatchNormalization")
 
 
-def emit_whole(plan: WholePlan, edit: Editor, settings: Settings, store: WeightStore) -> None:
-    emitter = _Emitter(plan, edit, settings, store)
+def emit_whole(
+    plan: WholePlan,
+    rounded: Mapping[ir.Node, RoundedWeight],
+    edit: Editor,
+    settings: Settings,
+    store: WeightStore,
+) -> None:
+    emitter = _Emitter(plan, rounded, edit, settings, store)
     originals = {
         node: (list(node.inputs), plan.units.data_inputs(node)) for node in plan.units.results
     }
     for node, (inputs, places) in originals.items():
-        progress(f"Quantizing {node.outputs[0].name}")
         emitter.wrap(node, inputs, places)
     edit.flush()
+    for node in plan.units.refusals:
+        keep_in_float(node, edit)
 
 
 class _Emitter:
     def __init__(
-        self, plan: WholePlan, edit: Editor, settings: Settings, store: WeightStore
+        self,
+        plan: WholePlan,
+        rounded: Mapping[ir.Node, RoundedWeight],
+        edit: Editor,
+        settings: Settings,
+        store: WeightStore,
     ) -> None:
-        self._plan, self._edit, self._settings, self._store = plan, edit, settings, store
-        self._codes: dict[
-            ir.Value, dict[QuantParams, ir.Value]
-        ] = {}  # the first is the written one
+        self._plan, self._rounded, self._edit = plan, rounded, edit
+        self._settings, self._store = settings, store
+        # A tensor's first codes are those that its node writes.
+        self._codes: dict[ir.Value, dict[QuantParams, ir.Value]] = {}
         self._constants: dict[tuple[ir.Value, QuantParams], tuple[ir.Value, QuantParams]] = {}
-        self._weights: dict[Hashable, list[tuple[ir.Value, QuantParams]]] = {}
+        self._weights: dict[RoundedWeight, list[tuple[ir.Value, QuantParams]]] = {}
 
     def wrap(self, node: ir.Node, originals: list[ir.Value | None], places: list[int]) -> None:
         plan, edit, name = self._plan, self._edit, operator(node)
@@ -107,20 +119,15 @@ class _Emitter:
         return self._constants[value, grid]
 
     def _weight_and_bias(self, node: ir.Node, given: QuantParams) -> list[ir.Value]:
-        choice = replace(self._plan.choices[node], grid=given)
-        layer = choice.layer
-        key = layer.weight_key if node.op_type == "MatMul" else node  # a bias bounds the scales
-        if key not in self._weights:
-            rounded = round_weight([choice], self._settings)
-            codes = layer.stored_form(rounded.codes) if layer.kernel else rounded.codes
-            tensor = self._store.keep(np.ascontiguousarray(codes))
-            zeros = np.zeros(rounded.scale.shape, np.int8)
+        layer, rounded = self._plan.choices[node].layer, self._rounded[node]
+        if rounded not in self._weights:
+            tensor, zeros = alias(rounded.codes), np.zeros(rounded.scale.shape, np.int8)
             grid = QuantParams(rounded.scale, zeros, 0 if layer.kernel else 1)
             stored = [(self._edit.constant(node, tensor, f"{layer.stored.name}_int8"), grid)]
             if rounded.bias is not None:
                 stored.append(self._bias(node, rounded.bias, given.scale * rounded.scale))
-            self._weights[key] = stored
-        return [add_quantizer(node, DQ, *each, self._edit) for each in self._weights[key]]
+            self._weights[rounded] = stored
+        return [add_quantizer(node, DQ, *each, self._edit) for each in self._weights[rounded]]
 
     def _bias(self, node: ir.Node, bias: Array, step: Array) -> tuple[ir.Value, QuantParams]:
         limit = np.iinfo(np.int32).max

@@ -1,7 +1,7 @@
 """A grid for every tensor at either width, and a width for every node."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant, constant_tensor
-from qwright.graph.operators import attribute, operand, operator
+from qwright.graph.operators import attribute, operand, operator, required
 from qwright.graph.walk import label
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
@@ -20,11 +20,12 @@ from qwright.quantization.observe import observe
 from qwright.quantization.plan import Choice
 from qwright.quantization.ranges import grid_for
 from qwright.quantization.samples import Samples
+from qwright.quantization.search.twin import Twin
 from qwright.quantization.sensitivity import output_noise
-from qwright.quantization.settings import PROBING, Settings
+from qwright.quantization.settings import Settings
 from qwright.quantization.sites import Site, can_be_equalized
 from qwright.quantization.whole.units import Units
-from qwright.quantization.whole.widths import GOAL_DB, wide_nodes
+from qwright.quantization.whole.widths import Costs, wide_nodes
 from qwright.report import Change, Decline, Fidelity, progress
 from qwright.targets import Scheme
 
@@ -43,6 +44,19 @@ class WholePlan:
     def width(self, node: ir.Node) -> int:
         return 16 if node in self.wide else 8
 
+    def input_grid(self, node: ir.Node) -> QuantParams:
+        return self.grids[self.units.root[required(node)], self.width(node)]
+
+    def on(self, twin: Twin, units: Units) -> "WholePlan":
+        """`units` are the twin's."""
+        return WholePlan(
+            units,
+            {twin[n]: replace(c, layer=twin.layer(c.layer)) for n, c in self.choices.items()},
+            {(twin[root], width): grid for (root, width), grid in self.grids.items()},
+            {twin[node] for node in self.wide},
+            self.clamped,
+        )
+
     def changes(self) -> list[Change]:
         computing = (node for node in self.units.results if not self.units.only_moves(node))
         counts = Counter(f"static-{self.width(node)}-bit" for node in computing)
@@ -56,36 +70,77 @@ class WholePlan:
         return [Decline("static", reason, nodes) for reason, nodes in groups.items()]
 
 
-def plan_whole(
-    model: ir.Model, settings: Settings, samples: Samples, masks: Masks, scratch: Path
-) -> WholePlan:
-    units = Units(model, settings)
-    layers = {x.node: x for x in find_layers(model) if x.node in units.results and _is_plain(x)}
-    sites = units.sites(layers)
-    dense = [x for x in layers.values() if not x.is_grouped and settings.effort != "low"]
-    moments = observe(model, sites, dense, samples, scratch) if sites else {}
+class WholeStudy:
+    def __init__(
+        self, model: ir.Model, settings: Settings, samples: Samples, masks: Masks, scratch: Path
+    ) -> None:
+        self._model, self._settings, self._samples = model, settings, samples
+        self._clamped, self._scratch = len(masks.uses), scratch
+        self._units = units = Units(model, settings)
+        self.layers = {
+            x.node: x for x in find_layers(model) if x.node in units.results and _is_plain(x)
+        }
+        sites = units.sites(self.layers)
+        dense = [x for x in self.layers.values() if not x.is_grouped and settings.effort != "low"]
+        self._moments = observe(model, sites, dense, samples, scratch) if sites else {}
+        progress("Choosing ranges")
+        self._narrow: dict[Site, Candidate] = {}
+        for site in sites:
+            may_smooth = site.is_image and site.writer in self.layers and can_be_equalized(site)
+            self._narrow[site] = _at_8_bits(site, settings, masks, may_smooth=may_smooth)
+        self._noises: dict[str, dict[ir.Value, float]] = {}
 
-    progress("Choosing ranges")
-    choices = {
-        node: Choice(layer, Scheme.STATIC_INT8, None, moments=moments.get(layer))
-        for node, layer in layers.items()
-    }
-    narrow, grids = {}, {}
-    for site in sites:
-        may_smooth = site.is_image and site.writer in layers and can_be_equalized(site)
-        narrow[site] = best = _at_8_bits(site, settings, masks, may_smooth=may_smooth)
-        assert best.grid is not None
-        grids[site.value, 8], grids[site.value, 16] = best.grid, _at_16_bits(site, best, settings)
-        if best.smoothing is not None and site.writer is not None:
-            choices[site.writer] = replace(choices[site.writer], output_smoothing=best.smoothing)
-            for reader in site.readers:
-                choices[reader.node] = replace(choices[reader.node], smoothing=best.smoothing)
-    if settings.mixes_widths:
-        noise = _noise(model, units, narrow, list(layers.values()), settings, samples, scratch)
-        wide = wide_nodes(units, layers, noise, max(GOAL_DB, (settings.min_sqnr or 0) + 6))
-    else:
-        wide = set(units.results if settings.activations.endswith("16") else ())
-    return WholePlan(units, choices, grids, wide, len(masks.uses))
+    def plan(self) -> WholePlan:
+        units, settings, grids = self._units, self._settings, {}
+        choices = {
+            node: Choice(layer, Scheme.STATIC_INT8, None, moments=self._moments.get(layer))
+            for node, layer in self.layers.items()
+        }
+        for site, best in self._narrow.items():
+            assert best.grid is not None
+            grids[site.value, 8], grids[site.value, 16] = (
+                best.grid,
+                _at_16_bits(site, best, settings),
+            )
+            if best.smoothing is not None and site.writer is not None:
+                choices[site.writer] = replace(
+                    choices[site.writer], output_smoothing=best.smoothing
+                )
+                for reader in site.readers:
+                    choices[reader.node] = replace(choices[reader.node], smoothing=best.smoothing)
+        if settings.mixes_widths:
+            wide = wide_nodes(units, Costs(units, self.layers), self.noise(settings.effort))
+        else:
+            wide = set(units.results if settings.activations.endswith("16") else ())
+        return WholePlan(units, choices, grids, wide, self._clamped)
+
+    def noise(self, effort: str) -> dict[ir.Value, float]:
+        """Of each root at 8 bits. Unmeasured, all its own noise is taken to reach the outputs."""
+        if effort in self._noises:
+            return self._noises[effort]
+        units, samples = self._units, self._samples
+        probes = {site: candidate for site, candidate in self._narrow.items() if site.fitted.rows}
+        rows = {site.value: site.fitted.rows for site in probes}
+        work = sum(x.size * rows.get(units.results[n][0], 0) for n, x in self.layers.items())
+        feeds = samples.affordable(effort, work * len(probes))
+        measured = output_noise(self._model, probes, feeds, self._settings.target, self._scratch)
+        at_outputs = {units.root.get(value) for value in self._model.graph.outputs}
+        noise = self._noises[effort] = {}
+        for site, candidate in probes.items():
+            assert candidate.grid is not None
+            power = float(site.fitted.energy.mean()) / site.fitted.rows
+            own = min(1, float(candidate.grid.scale) ** 2 / 12 / power) if power else 0
+            noise[site.value] = measured.get(site, own) + own * (site.value in at_outputs)
+        return noise
+
+    def weight_noise(self, noise: Mapping[ir.Value, float]) -> dict[ir.Node, float]:
+        """A layer passes on its weight's error as it does its input's."""
+        return {
+            layer.node: noise[site.value] * c.weight_error / c.input_error / len(site.readers)
+            for site, c in self._narrow.items()
+            for layer in site.readers
+            if c.input_error
+        }
 
 
 def _is_plain(layer: Layer) -> bool:
@@ -94,6 +149,8 @@ def _is_plain(layer: Layer) -> bool:
     if operator(node) not in ("Conv", "MatMul", "Gemm") or is_on_the_left(layer):
         return False
     if layer.weight is None or (len(layer.weight.shape) > 2) != (node.op_type == "Conv"):
+        return False
+    if constant_tensor(node.inputs[0]) is not None:
         return False
     if attribute(node, "transA") or any(attribute(node, n, 1) != 1 for n in ("alpha", "beta")):
         return False
@@ -132,30 +189,3 @@ def _at_16_bits(site: Site, narrow: Candidate, settings: Settings) -> QuantParam
     last = operator(site.value.producer())
     room = 1 if last in _BOUNDED or last.startswith("Gather") else _HEADROOM
     return grid_for(room * low, room * high, settings.activations.replace("8", "16"))
-
-
-def _noise(
-    model: ir.Model,
-    units: Units,
-    narrow: Mapping[Site, Candidate],
-    layers: Sequence[Layer],
-    settings: Settings,
-    samples: Samples,
-    scratch: Path,
-) -> dict[ir.Value, float]:
-    """Where it cannot be measured, a tensor's own noise is taken to reach the outputs."""
-    probes = {site: candidate for site, candidate in narrow.items() if site.fitted.rows}
-    rows = {site.value: site.fitted.rows for site in probes}
-    work = sum(x.size * rows.get(units.results[x.node][0], 0) for x in layers)
-    most, affordable = PROBING[settings.effort]
-    count = int(affordable * len(samples.everything) / max(1, work * len(probes)))
-    feeds = samples.spread(min(most, max(1, count)))
-    measured = output_noise(model, probes, feeds, settings.target, scratch)
-    at_outputs = {units.root.get(value) for value in model.graph.outputs}
-    noise = {}
-    for site, candidate in probes.items():
-        assert candidate.grid is not None
-        power = float(site.fitted.energy.mean()) / site.fitted.rows
-        own = min(1, float(candidate.grid.scale) ** 2 / 12 / power) if power else 0
-        noise[site.value] = measured.get(site, own) + own * (site.value in at_outputs)
-    return noise

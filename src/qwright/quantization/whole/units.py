@@ -44,6 +44,13 @@ class Units:
                 self.writer[value] = node
                 self.root[value] = self.root[inputs[0]] if self.only_moves(node) else value
 
+    def leave_out(self, nodes: Sequence[ir.Node], reason: str) -> None:
+        """Their neighbours keep the grids that they had."""
+        for node in nodes:
+            self.refusals[node] = reason
+            for value in self.results.pop(node):
+                del self.writer[value]
+
     def data_inputs(self, node: ir.Node) -> list[int]:
         inputs = node.inputs[:1] if operator(node) in _OTHER_INPUTS_ARE_OPTIONS else node.inputs
         return [index for index, value in enumerate(inputs) if value and self._is_real(value)]

@@ -1,39 +1,26 @@
-"""Carry out a plan, for int8 with standard operators that ONNX Runtime fuses into its kernels."""
+"""Carry out a plan, with standard operators that ONNX Runtime fuses into its kernels."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import DQ, Q, attribute, operand, producer, required
-from qwright.graph.store import WeightStore
 from qwright.graph.walk import all_nodes
+from qwright.graph.weights import alias, deferred
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.kernels.params import QuantParams
-from qwright.quantization.blocked.emit import BlockEmitter
 from qwright.quantization.gemm import finish_product, left_operand
 from qwright.quantization.layers import CONVOLUTIONS
 from qwright.quantization.plan import Choice, Plan
-from qwright.quantization.settings import Settings
 from qwright.quantization.shielding import shield
-from qwright.quantization.weights import round_weight
-from qwright.report import progress
+from qwright.quantization.weights import RoundedWeight
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
 from qwright.targets import Scheme
 
 _FLOAT = ir.DataType.FLOAT
-
-
-def opset_needed(plan: Plan, settings: Settings) -> int:
-    """With data, any layer may get a static range, and so a DQ with a scale for each channel."""
-    if (form := settings.blocks) is not None:
-        return 11 if settings.target.has_block_kernels else 25 if form.bits == 2 else 21
-    if all(choice.scheme is Scheme.INT8_TABLE for choice in plan.converted()):
-        return 9  # for integer Constants
-    return 21 if settings.activations.endswith("16") else 13 if settings.has_data else 11
 
 
 @dataclass(frozen=True)
@@ -45,18 +32,12 @@ class _Weight:
     dtype: ir.DataType  # of the weight that it replaces
 
 
-def emit(plan: Plan, edit: Editor, settings: Settings, store: WeightStore) -> None:
-    emitter = (
-        BlockEmitter(plan.rounded, edit, settings, store)
-        if settings.blocks
-        else _Emitter(plan, edit, settings, store)
-    )
+def emit(plan: Plan, rounded: Mapping[ir.Node, RoundedWeight], edit: Editor) -> None:
+    emitter = _Emitter(rounded, edit)
     choices = {choice.layer.node: choice for choice in plan.converted()}
     for node in list(all_nodes(edit.model)):
         if node not in choices and node not in plan.outputs:
             continue
-        if node in choices:
-            progress(f"Quantizing {node.outputs[0].name}")
         result = (
             emitter.build(choices[node])
             if node in choices
@@ -66,18 +47,14 @@ def emit(plan: Plan, edit: Editor, settings: Settings, store: WeightStore) -> No
             result = add_quantizer(node, op_type, result, plan.outputs[node], edit)
         edit.replace(node.outputs[0], result)
     edit.flush()
-    if not settings.blocks:
-        shield(edit)
+    shield(edit)
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, edit: Editor, settings: Settings, store: WeightStore) -> None:
-        self._edit, self._settings, self._store = edit, settings, store
-        self._weights: dict[Hashable, _Weight] = {}
+    def __init__(self, rounded: Mapping[ir.Node, RoundedWeight], edit: Editor) -> None:
+        self._rounded, self._edit = rounded, edit
+        self._weights: dict[RoundedWeight, _Weight] = {}
         self._inputs: dict[Hashable, Sequence[ir.Value]] = {}
-        self._sharing: dict[Hashable, list[Choice]] = defaultdict(list)
-        for choice in plan.converted():
-            self._sharing[_storage_key(choice)].append(choice)
 
     def build(self, choice: Choice) -> ir.Value:
         if choice.scheme is Scheme.INT8_TABLE:
@@ -155,22 +132,17 @@ class _Emitter:
 
     def _weight(self, choice: Choice, channel_axis: int) -> _Weight:
         """Stored once, in the orientation of the first layer that asks."""
-        key, layer = _storage_key(choice), choice.layer
-        if key not in self._weights:
+        layer = choice.layer
+        if (rounded := self._rounded[layer.node]) not in self._weights:
             tensor, home = layer.weight, layer.stored.graph
             assert tensor is not None and home is not None
-            rounded = round_weight(self._sharing.pop(key), self._settings)
-            codes = rounded.codes if channel_axis == 1 else rounded.codes.T
-            codes = (
-                layer.stored_form(rounded.codes) if layer.kernel else np.ascontiguousarray(codes)
-            )
-            value = self._edit.constant(
-                home[0], self._store.keep(codes), f"{layer.stored.name}_int8"
-            )
-            self._weights[key] = _Weight(
+            is_turned = channel_axis == 0 and not layer.kernel
+            codes = _transposed(rounded.codes) if is_turned else alias(rounded.codes)
+            value = self._edit.constant(home[0], codes, f"{layer.stored.name}_int8")
+            self._weights[rounded] = _Weight(
                 value, rounded.scale, rounded.bias, channel_axis, tensor.dtype
             )
-        return self._weights[key]
+        return self._weights[rounded]
 
     def _input(self, choice: Choice, dtype: ir.DataType) -> Sequence[ir.Value]:
         """Layers that read one tensor, as query, key and value do, quantize it once."""
@@ -227,7 +199,6 @@ class _Emitter:
         return value if source == to else self._edit.op(node, "Cast", value, to=to)
 
 
-def _storage_key(choice: Choice) -> Hashable:
-    """A convolution's codes depend on its own bias and scales, so it shares them with no other."""
-    layer = choice.layer
-    return layer.node if layer.node.op_type in CONVOLUTIONS else layer.weight_key
+def _transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
+    shape = matrix.shape.numpy()[::-1]
+    return deferred(lambda: np.ascontiguousarray(matrix.numpy().T), matrix.dtype, shape)

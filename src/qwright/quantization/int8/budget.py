@@ -47,19 +47,26 @@ class Budget:
         self, found: Mapping[Site, Sequence[Candidate]], sensitivity: Mapping[Site, float]
     ) -> dict[Site, Candidate | None]:
         """`sensitivity` turns an error at a site into noise at the outputs."""
-        offers = {}
-        for site, options in found.items():
-            # Unmeasured, every tensor's plainest form is taken to do equal harm.
-            weight = sensitivity.get(site, 1 / (max(option.error for option in options) or 1))
-            offers[site] = (self._for_image if site.is_image else self._for_product)(
-                site, options, weight
+        offers = {
+            site: (self._for_image if site.is_image else self._for_product)(
+                site, options, sensitivity[site]
             )
+            for site, options in found.items()
+        }
         # Smoothing is always within reach, though beside a tiny layer it costs more than its share.
         smoothing = sum(_elements(site) * self._passes.scale for site in found if not site.is_image)
         return _within_budget(offers, max(SLACK * self._int8_share * self.multiply_adds, smoothing))
 
+    def time(self, nodes: Sequence[ir.Node], *, in_float: bool) -> float:
+        """Of the multiplications alone."""
+        return (1 if in_float else self._int8_share) * sum(self._work.get(n, 0) for n in nodes)
+
+    def crossing(self, site: Site) -> float:
+        """Of an image, between codes and float."""
+        return _elements(site) * self._passes.leave_codes
+
     def _in_float(self, nodes: Sequence[ir.Node]) -> float:
-        return (1 - self._int8_share) * sum(self._work.get(node, 0) for node in nodes)
+        return self.time(nodes, in_float=True) - self.time(nodes, in_float=False)
 
     def _for_image(self, site: Site, options: Sequence[Candidate], weight: float) -> list[_Offer]:
         best = min(options, key=lambda option: option.error)
@@ -69,6 +76,10 @@ class Budget:
         return [_Offer(best, weight * best.input_error, 0), _Offer(None, 0, in_float)]
 
     def _for_product(self, site: Site, options: Sequence[Candidate], weight: float) -> list[_Offer]:
+        return [_Offer(c, weight * c.error, cost) for c, cost in self.costs(site, options).items()]
+
+    def costs(self, site: Site, options: Sequence[Candidate]) -> dict[Candidate, float]:
+        """Of the ways to treat a product's input that the settings allow, beyond the plainest."""
         settings, passes, elements = self._settings, self._passes, _elements(site)
         # The runtime fuses a bias into a product with a dynamic range, but not with a static one.
         biased = sum(x.size // x.inner_size for x in site.readers if _adds_bias(x.node))
@@ -81,15 +92,11 @@ class Budget:
         }
         if settings.is_static_only or settings.ranges:
             del costs[Scheme.DYNAMIC_INT8 if settings.is_static_only else Scheme.STATIC_INT8]
-        return [
-            _Offer(
-                option,
-                weight * option.error,
-                costs[option.scheme] + elements * passes.scale * (option.smoothing is not None),
-            )
+        return {
+            option: costs[option.scheme] + elements * passes.scale * (option.smoothing is not None)
             for option in options
             if option.scheme in costs
-        ]
+        }
 
 
 def _elements(site: Site) -> int:

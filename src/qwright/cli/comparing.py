@@ -1,0 +1,54 @@
+"""The `compare` command."""
+
+from typing import Annotated
+
+import typer
+
+import qwright
+from qwright.cli.options import (
+    MODEL_HELP,
+    Data,
+    Json,
+    Layers,
+    PerChannel,
+    Preprocessor,
+    Quiet,
+    ReportFile,
+    Target,
+    Tokenizer,
+    Verbose,
+    VerifyOn,
+    data_options,
+)
+from qwright.cli.running import Presentation
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
+    layers: Layers = False,
+    target: Target = "cpu",
+    verify_on: VerifyOn = "cpu",
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show two models' size, error and latency side by side."""
+    shown = Presentation(json, report, quiet, verbose, [a, b, data])
+    shown.run(
+        lambda: qwright.compare(
+            a,
+            b,
+            data=data,
+            **data_options(tokenizer, preprocessor, mean, std),
+            target=target,
+            verify_on=verify_on,
+            layers=layers or shown.wants_page,
+        )
+    )

@@ -1,0 +1,134 @@
+"""The `quantize` command."""
+
+from typing import Annotated
+
+import typer
+
+import qwright
+from qwright.cli.options import (
+    Data,
+    Dims,
+    Json,
+    Layers,
+    Model,
+    NoVerify,
+    Output,
+    PerChannel,
+    Precompile,
+    Preprocessor,
+    Quiet,
+    ReportFile,
+    Soc,
+    Target,
+    Tokenizer,
+    Verbose,
+    VerifyOn,
+    data_options,
+    sizes,
+)
+from qwright.cli.running import Presentation
+
+
+def quantize(
+    model: Model,
+    output: Output,
+    target: Target = "cpu",
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="int8 (default), int4, int2, fp16, bf16 or int4,fp16."),
+    ] = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Find the fastest plan that has this SQNR.")
+    ] = None,
+    max_size: Annotated[
+        float | None, typer.Option(metavar="MB", help="Find the most accurate plan that fits.")
+    ] = None,
+    prefer: Annotated[
+        str, typer.Option(metavar="WHAT", help="speed or size, among the plans that have the SQNR.")
+    ] = "speed",
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Leave matching nodes in float. Repeatable."),
+    ] = None,
+    dim: Dims = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="uint8, int8, uint16 or int16.")
+    ] = None,
+    ranges: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND", help="static or dynamic, in place of a choice for each layer."
+        ),
+    ] = None,
+    calibration: Annotated[
+        str, typer.Option(metavar="METHOD", help="search, minmax or percentile.")
+    ] = "search",
+    reduce_range: Annotated[
+        bool,
+        typer.Option("--reduce-range", help="Use 7-bit weights, which no x86 kernel overflows."),
+    ] = False,
+    effort: Annotated[str, typer.Option(metavar="LEVEL", help="low, normal or high.")] = "normal",
+    weight_only: Annotated[
+        bool, typer.Option("--weight-only", help="int8 weights in blocks, as int4 has them.")
+    ] = False,
+    block_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Weights that share a scale. Default: 32.")
+    ] = None,
+    symmetric: Annotated[
+        bool, typer.Option("--symmetric", help="Blocks without zero points.")
+    ] = False,
+    accuracy_level: Annotated[
+        int | None, typer.Option(metavar="N", help="Of MatMulNBits: 1 is float32, 4 is int8.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the work over a Dask cluster.")
+    ] = None,
+    no_verify: NoVerify = False,
+    verify_on: VerifyOn = "cpu",
+    precompile: Precompile = False,
+    soc: Soc = None,
+    layers: Layers = False,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Store weights in fewer bits, and measure the error."""
+    shown = Presentation(json, report, quiet, verbose, [model, output, data])
+    shown.run(
+        lambda: (
+            qwright.quantize(
+                model,
+                output,
+                target=target,
+                to=to,
+                min_sqnr=min_sqnr,
+                max_size=max_size,
+                prefer=prefer,
+                keep=keep or (),
+                dim=sizes(dim),
+                data=data,
+                **data_options(tokenizer, preprocessor, mean, std),
+                activations=activations,
+                ranges=ranges,
+                calibration=calibration,
+                reduce_range=reduce_range,
+                effort=effort,
+                weight_only=weight_only,
+                block_size=block_size,
+                symmetric=symmetric,
+                accuracy_level=accuracy_level,
+                cluster=cluster,
+                layers=layers or shown.wants_page,
+                verify=not no_verify,
+                verify_on=verify_on,
+                precompile=precompile,
+                soc=soc,
+            ).report
+        )
+    )

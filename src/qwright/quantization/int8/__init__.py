@@ -1,0 +1,1 @@
+"""int8 layers among float ones, with a scheme for each."""
