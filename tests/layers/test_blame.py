@@ -152,3 +152,27 @@ def test_a_loop_is_one_layer(tmp_path):
     )
     found = analyze(model, scaled(model, w=1.2), models.rows(), tmp_path)
     assert [found.layers[index].node for index in found.worst] == ["loop"]
+
+
+def test_a_range_for_each_channel(tmp_path):
+    graph = "g (float[N,32] x0) => (float[N,32] y) {{ {} }}"
+    model = parse(graph.format("y = Neg(x0)"))
+    through = "q = QuantizeLinear(x0, s, z) d = DequantizeLinear(q, s, z) y = Neg(d)"
+    steps = np.float32([1e-3] + [0.05] * 31)
+    result = parse(graph.format(through), weights={"s": steps, "z": np.zeros(32, np.int8)})
+    found = analyze(model, result, models.rows(), tmp_path)
+    assert worst(found).clipping_db == pytest.approx(worst(found).own_db, abs=0.1)
+    assert found.histograms[0].clipped_share == pytest.approx(0.9 / 32, rel=0.1)
+
+
+def test_a_layer_that_clips_what_another_made_too_loud_is_not_first(tmp_path):
+    graph = "g (float[N,32] x0) => (float[N,32] y) {{ [loud] a = Mul(x0, k) b = Relu(a) {} }}"
+    tail = "[gate] c = Mul(b, b) [clips] d = Neg({}) y = Exp(d)"
+    through = tail.replace("[clips]", "q = QuantizeLinear(c, s) r = DequantizeLinear(q, s) [clips]")
+    model = parse(graph.format(tail.format("c")), weights={"k": np.float32(0.5)})
+    weights = {"k": np.float32(1.5), "s": np.float32(2 / 255)}
+    found = analyze(
+        model, parse(graph.format(through.format("r")), weights=weights), models.rows(), tmp_path
+    )
+    assert layer(found, "clips").own_db < layer(found, "loud").own_db
+    assert [found.layers[index].node for index in found.worst] == ["loud", "clips"]

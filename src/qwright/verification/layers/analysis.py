@@ -65,7 +65,9 @@ def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> LayerReport:
         if noisy
         else {}
     )
-    noisy.sort(key=lambda name: (name not in harm, harm.get(name, 0)))
+    noisy.sort(
+        key=lambda name: (name not in harm, layers[name].noise.undoes_inherited, harm.get(name, 0))
+    )
     listed = [
         name
         for name, node in nodes.items()

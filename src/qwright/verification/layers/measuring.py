@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from qwright.kernels.formats import Array
 from qwright.report import TensorHistogram
 from qwright.runtime.session import Feed
@@ -82,7 +84,7 @@ def histograms(
             if array is not None:
                 places = counted_places(twin.original if twin else None, array)
                 array = array if twin is None or twin.gain is None else array * twin.gain
-                yield array if places is None else array[places]
+                yield array if places is None else np.where(places, array, np.nan)
 
     for quantizer in (quantizer for layer in layers for quantizer in layer.quantizers):
         if quantizer.tensor not in seen:

@@ -50,6 +50,12 @@ class Noise:
     own: float = 0
     inherited: float = 0
 
+    @property
+    def undoes_inherited(self) -> bool:
+        """Whether its own error mostly takes back a greater one, as when it clips a loud input."""
+        overlap = (self.total - self.own - self.inherited) / 2
+        return self.inherited > self.own and overlap < -math.sqrt(self.own * self.inherited) / 2
+
     def add(self, point: Point, original: Array, local: Array, result: Array) -> None:
         if (places := counted_places(point, original)) is not None:
             original, local, result = original[places], local[places], result[places]

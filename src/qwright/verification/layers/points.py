@@ -26,7 +26,7 @@ class Point:
     node: ir.Node
     values: tuple[ir.Value, ...]  # its result, and that after each clamp, quantizer and cast
     dtype: ir.DataType  # of the last
-    grid: QuantParams | None  # of the last static quantizer among them
+    grid: QuantParams | None  # of the last if it holds codes, or else the coarsest among them
     may_hold_mask: bool
 
     @property
@@ -65,7 +65,9 @@ def points_of(model: ir.Model, types: Types) -> Iterator[Point]:
                 continue  # its readers answer for this quantizer
             values = _followed(node, head, types, grids)
             passed.update(values)
-            grid = next((grids[value] for value in reversed(values) if value in grids), None)
+            own = [grids[value] for value in values if value in grids]
+            grid = max(own, key=lambda grid: float(grid.scale.max()), default=None)
+            grid = grids.get(values[-1], grid)
             yield Point(node, values, types[values[-1]], grid, not masks.isdisjoint(values))
 
 
@@ -114,7 +116,7 @@ def _final_readers(node: ir.Node) -> int:
 
 
 def _grids(model: ir.Model, types: Types) -> dict[ir.Value, QuantParams]:
-    """What each tensor of codes stands for, where one fixed scale says so."""
+    """What each tensor of codes stands for, where a fixed scale says so."""
     grids: dict[ir.Value, QuantParams] = {}
     for node in nodes_under(model.graph):
         name, grid = operator(node), None
@@ -124,11 +126,12 @@ def _grids(model: ir.Model, types: Types) -> dict[ir.Value, QuantParams]:
             slots = BY_NAME[name].slots
             place = sum(1 if slot == "bias" else 3 for slot in slots[: slots.index("out")])
             scale, zero_point = (constant(operand(node, place + i)) for i in (0, 1))
-            if scale is not None and zero_point is not None and scale.size == zero_point.size:
+            if scale is not None and zero_point is not None and scale.size == zero_point.size == 1:
                 grid = QuantParams(scale, zero_point)
         elif name in MOVES_DATA or name in ("MaxPool", "Pad", "Resize"):
             grid = grids.get(node.inputs[0]) if node.inputs[0] else None
-        if grid is not None and grid.scale.ndim == 0:
+            grid = grid if grid and grid.axis is None else None
+        if grid is not None and not grid.block_size:
             grids |= {value: grid for value in node.outputs if types.get(value) in _CODES}
     return grids
 

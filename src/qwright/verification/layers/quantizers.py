@@ -1,5 +1,6 @@
 """The quantizers of a layer's activations: what they clip, what they round, and what they see."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from qwright.graph.operators import Q, operator, required
 from qwright.graph.qdq import quant_params
-from qwright.kernels.formats import Array
+from qwright.kernels.formats import FLOAT32, Array
 from qwright.kernels.params import QuantParams
 from qwright.report import TensorHistogram
 from qwright.verification.layers.noise import power
@@ -29,45 +30,49 @@ class Quantizer:
     clipping: float = 0
     rounding: float = 0
 
-    @property
-    def ends(self) -> tuple[float, float] | None:
-        if self.grid is None or (codes := self.grid.code_range) is None:
-            return None
-        low, high = ((code - int(self.grid.zero_point)) * float(self.grid.scale) for code in codes)
-        return min(low, high), max(low, high)
-
     def add(self, values: Array, places: Array | None, gain: Array | None = None) -> None:
         """The values are quantized with their channels times `gain`."""
-        if self.grid is None or (ends := self.ends) is None:
+        if (steps := self._steps(values.ndim)) is None:
             return
-        given = values if gain is None else values * gain
-        held = np.clip(given, *ends)
-        errors = [held - given, np.rint(held / self.grid.scale) * self.grid.scale - held]
-        errors = errors if gain is None else [error / gain for error in errors]
+        low, high, step = steps if gain is None else (each / gain for each in steps)
+        held = np.clip(values, low, high)
         signal, clipping, rounding = (
-            power(array if places is None else array[places]) for array in (values, *errors)
+            power(array if places is None else array[places])
+            for array in (values, held - values, np.rint(held / step) * step - held)
         )
         self.signal += signal
         self.clipping += clipping
         self.rounding += rounding
 
     def histogram(self, name: str, arrays: Callable[[], Iterator[Array]]) -> TensorHistogram | None:
-        extremes = [
-            float(end) for array in arrays() if array.size for end in (array.min(), array.max())
-        ]
-        if not extremes:
+        """NaN marks the places that do not count. Ranges by channel show as the widest."""
+        start, stop = math.inf, -math.inf
+        for array in arrays():
+            start = min(start, float(np.fmin.reduce(array, None, initial=math.inf)))
+            stop = max(stop, float(np.fmax.reduce(array, None, initial=-math.inf)))
+        if start > stop:
             return None
-        start, stop = min(extremes), max(extremes)
         stop = max(stop, start + max(abs(start), 1) * 1e-6)
-        low, high = self.ends or (None, None)
-        counts, clipped = np.zeros(_BINS, np.int64), 0
+        counts, clipped, steps = np.zeros(_BINS, np.int64), 0, None
         for array in arrays():
             counts += np.histogram(array.astype(np.float64), _BINS, (start, stop))[0]
-            if self.grid is not None and low is not None and high is not None:
-                slack = float(self.grid.scale) / 2  # within which it is only rounded
-                clipped += int(np.count_nonzero((array < low - slack) | (array > high + slack)))
-        share = clipped / int(counts.sum())
-        return TensorHistogram(name, start, stop, counts.tolist(), low, high, share)
+            if (steps := self._steps(array.ndim)) is not None:
+                low, high, step = steps
+                clipped += int(
+                    np.count_nonzero(np.abs(array - np.clip(array, low, high)) > step / 2)
+                )
+        ends = (None, None) if steps is None else (float(steps[0].min()), float(steps[1].max()))
+        return TensorHistogram(
+            name, start, stop, counts.tolist(), *ends, clipped / int(counts.sum())
+        )
+
+    def _steps(self, rank: int) -> tuple[Array, Array, Array] | None:
+        """The lowest and highest value and the step, shaped to fit a tensor."""
+        if (grid := self.grid) is None or (codes := grid.code_range) is None:
+            return None
+        shape = () if grid.axis is None else (-1, *[1] * (rank - 1 - grid.axis % rank))
+        step, zero = (x.astype(FLOAT32).reshape(shape) for x in (grid.scale, grid.zero_point))
+        return (codes[0] - zero) * step, (codes[1] - zero) * step, step
 
 
 def quantizers_before(
@@ -85,7 +90,7 @@ def quantizers_before(
             seen.add(node)
             pending.append(node)
             grid = quant_params(node, None, None) if operator(node) == Q else None
-            if operator(node) == DYNAMIC or (grid is not None and grid.scale.ndim == 0):
+            if operator(node) == DYNAMIC or (grid is not None and not grid.block_size):
                 found.append(Quantizer(str(required(node).name), grid))
     return found
 

@@ -20,6 +20,7 @@ from qwright.verification.layers.twins import Pair, Twin, Twins
 
 _CLOSE = 3e-3  # noise over signal, under which a twin needs no second look
 _CLEARLY = 0.6  # of the misfit, which another reading must get under
+_EXPLAINED = 0.25  # of a twin's error, which gains must get under to be its likely cause
 _FEWEST = 8  # elements in a channel, to which a gain can be fitted
 _WITNESSES, _FARTHEST = 2, 64
 _PASSES_GAINS = MOVES_DATA | {"MaxPool", "AveragePool", "Pad", "Relu", "LeakyRelu", "Resize"}
@@ -30,9 +31,9 @@ def is_doubtful(pair: Pair, twin: Twin, local: Array) -> bool:
     if found is None or found.shape != local.shape:
         return False
     misfit = _misfit(twin.original, local, found)
-    return misfit > _CLOSE and (
-        not twin.is_named or _misfit_but_for_gains(local, found) < misfit / 2
-    )
+    if twin.is_named:
+        return misfit > _CLOSE and _misfit_but_for_gains(local, found) < misfit / 2
+    return misfit > (_CLOSE if twin.original.operator == twin.result.operator else _CLOSE**2)
 
 
 def vetted(pair: Pair, twins: Twins, doubted: set[str]) -> dict[str, Twin]:
@@ -89,12 +90,20 @@ def _best_reading(pair: Pair, twins: Twins, twin: Twin) -> Twin | None:
 
     if not witnesses:
         return twin
-    best: Twin | None = twin
-    bar = _CLEARLY * misfit(twin)
-    for reading in (*(replace(twin, gain=gain) for gain in _gains(pair, twin, local)), None):
+    # The likeliest comes first, and wins where a witness is too wrong itself to tell.
+    readings = [twin, *(replace(twin, gain=gain) for gain in _gains(pair, twin, local))]
+    left = [_own_misfit(pair, reading, local[point.tail]) for reading in readings[:2]]
+    best: Twin | None = readings.pop(left[-1] < _EXPLAINED * left[0])
+    bar = _CLEARLY * misfit(best)
+    for reading in (*readings, None):
         if (found := misfit(reading)) < bar:
             best, bar = reading, _CLEARLY * found
     return best
+
+
+def _own_misfit(pair: Pair, twin: Twin, local: Array) -> float:
+    found = pair.value(twin, 0)
+    return math.inf if found is None else _misfit(twin.original, local, found)
 
 
 def _gains(pair: Pair, twin: Twin, local: dict[str, Array]) -> list[Array]:
