@@ -57,9 +57,9 @@ def stack(feeds, path):
     return path
 
 
-def quantize(recipe, model, data, out):
+def quantize(recipe, model, data, out, *goal):
     return harness.run_command(
-        [sys.executable, "-m", "benchmarks.rivals", recipe, model, data, out]
+        [sys.executable, "-m", "benchmarks.rivals", recipe, model, data, out, *map(str, goal)]
     )
 
 

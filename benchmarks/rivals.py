@@ -1,4 +1,4 @@
-"""Each tool's int8 recipes, as a command: `python -m benchmarks.rivals RECIPE MODEL DATA OUT`."""
+"""Each tool's int8 recipes: `python -m benchmarks.rivals RECIPE MODEL DATA OUT [DB]`."""
 
 import logging
 import sys
@@ -36,7 +36,7 @@ def ort_static(model, data, out, method="MinMax", **options):
     q.quantize_static(model, out, Reader(), per_channel=True, **options)
 
 
-def with_nncf(model, data, out, transformer=False):
+def with_nncf(model, data, out, transformer=False, min_sqnr=None):
     import nncf
     import onnx
 
@@ -44,15 +44,38 @@ def with_nncf(model, data, out, transformer=False):
     if proto.opset_import[0].version < 17:
         proto = onnx.version_converter.convert_version(proto, 17)
     kind = nncf.ModelType.TRANSFORMER if transformer else None
-    onnx.save(
-        nncf.quantize(proto, nncf.Dataset(feeds), model_type=kind, subset_size=len(feeds)), out
-    )
+    dataset, options = nncf.Dataset(feeds), {"model_type": kind, "subset_size": len(feeds)}
+    if min_sqnr is None:
+        result = nncf.quantize(proto, dataset, **options)
+    else:
+        score, noise = less_noise(model, feeds), 10 ** (-min_sqnr / 10)
+        result = nncf.quantize_with_accuracy_control(
+            proto, dataset, dataset, score, noise, nncf.DropType.ABSOLUTE, **options
+        )
+    onnx.save(result, out)
+
+
+def less_noise(model, feeds):
+    """A metric for NNCF whose drop is noise over signal, for all samples and for each."""
+    from benchmarks import harness
+
+    original = harness.session(model, threads=0)
+    expected = {id(feed): original.run(None, feed)[0].astype(np.float64) for feed in feeds}
+    signal = np.mean([np.sum(array**2) for array in expected.values()])
+
+    def score(proto, items):
+        running = harness.session(proto.SerializeToString(), threads=0)
+        errors = (running.run(None, feed)[0] - expected[id(feed)] for feed in items)
+        each = [1 - float(np.sum(error**2) / signal) for error in errors]
+        return float(np.mean(each)), each
+
+    return score
 
 
 def with_qwright(model, data, out, **options):
     import qwright
 
-    qwright.quantize(model, out, data=data, verify=False, **options)
+    qwright.quantize(model, out, data=data, verify="min_sqnr" in options, **options)
 
 
 RECIPES = {
@@ -69,4 +92,5 @@ RECIPES = {
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     recipe, options = RECIPES[sys.argv[1]]
-    recipe(*sys.argv[2:], **options)
+    goal = {"min_sqnr": float(sys.argv[5])} if sys.argv[5:] else {}
+    recipe(*sys.argv[2:5], **options, **goal)
