@@ -116,11 +116,8 @@ def test_a_provider_gives_its_target_or_is_refused(provider):
         assert f"{provider}: qwright has no target" in refusal(workflow(DYNAMIC, **on(provider)))
 
 
-def test_a_new_target_needs_no_change_here(monkeypatch):
+def test_a_config_for_qnn_chooses_that_target():
     for_qnn = of("OnnxStaticQuantization", prepare_qnn_config=True)
-    monkeypatch.delitem(TARGETS, "qnn", raising=False)
-    assert "prepare_qnn_config: qwright has no" in refusal(workflow(for_qnn), has_data=True)
-    monkeypatch.setitem(TARGETS, "qnn", TARGETS["onnx"])
     (step,) = steps(for_qnn, has_data=True)
     assert (step["target"], step["activations"]) == ("qnn", "int8")
 

@@ -1,13 +1,10 @@
 """`--cluster`, on a scheduler and two workers that these tests start on this machine."""
 
 import contextlib
-import json
 import logging
-import os
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from distributed import Client
@@ -16,56 +13,16 @@ import qwright
 from qwright.quantization import cluster as cluster_module
 from qwright.quantization.workers import farm, using
 from tests.quantization.decoders import decoder, prompts
+from tests.search.local_cluster import started
 from tests.search.models import branches, convolutions, images, rows
 from tests.support import as_proto
 
-LOCAL = ["--host", "127.0.0.1", "--no-dashboard"]
 CASES = {
     "int8": (convolutions, {"data": images(40), "min_sqnr": 38}),
     "qnn": (convolutions, {"data": images(20), "target": "qnn"}),
     "int4": (decoder, {"data": prompts(20), "to": "int4", "target": "onnx", "min_sqnr": 25}),
     "no data": (branches, {"to": "int4,fp16"}),
 }
-
-
-def dask(*words, home):
-    command = [sys.executable, "-m", "dask", *words, *LOCAL]
-    settings = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(home), "TMPDIR": str(home)}
-    return subprocess.Popen(command, cwd=home, env=settings, stderr=subprocess.DEVNULL)
-
-
-@contextlib.contextmanager
-def started(home, count=2):
-    """The address, the scheduler and the workers."""
-    record = home / "scheduler.json"
-    processes = [
-        dask(
-            "scheduler",
-            "--port",
-            "0",
-            "--scheduler-file",
-            record,
-            "--dashboard-address",
-            "127.0.0.1:0",
-            home=home,
-        )
-    ]
-    try:
-        deadline = time.monotonic() + 60
-        while not (record.exists() and record.read_text().endswith("}")):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        address = json.loads(record.read_text())["address"]
-        options = "--nthreads", "1", "--no-nanny"
-        processes += [dask("worker", address, *options, home=home) for _ in range(count)]
-        with Client(address, set_as_default=False) as client:
-            if count:
-                client.wait_for_workers(count, timeout=60)
-        yield address, processes[0], processes[1:]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 @pytest.fixture(scope="module")

@@ -195,3 +195,9 @@ def test_the_search_rounds_no_weight_twice_and_tries_few_plans(monkeypatch):
 def test_the_same_goal_gives_the_same_model():
     first, second = (qwright.quantize(convolutions(), data=images(16), min_sqnr=38) for _ in "ab")
     assert first.report.search and as_proto(first) == as_proto(second)
+
+
+def test_a_trials_figure_is_the_one_that_judged_it():
+    search = qwright.quantize(convolutions(), data=images(40), min_sqnr=38).report.search
+    assert search.samples == 40 and not search.trials[0].meets_goal
+    assert all(trial.meets_goal == (trial.sqnr_db >= 38) for trial in search.trials)

@@ -185,14 +185,14 @@ def sessions_held(monkeypatch):
 
 
 def test_one_language_model_is_in_memory_at_a_time(sessions_held, monkeypatch):
-    monkeypatch.setattr("qwright.pipeline.job.TIMED_UP_TO", 0)
+    monkeypatch.setattr("qwright.pipeline.timing.TIMED_UP_TO", 0)
     assert qwright.quantize(cached()).report.after.decoding_tokens_per_second > 0
     qwright.compare(cached(), cached())
     assert sessions_held == [1] * 8
 
 
 def test_compare_holds_one_big_model_at_a_time(sessions_held, monkeypatch):
-    monkeypatch.setattr("qwright.pipeline.comparing.TIMED_UP_TO", 0)
+    monkeypatch.setattr("qwright.pipeline.timing.TIMED_UP_TO", 0)
     model = plain(output="float[B,S,40] last_hidden_state")
     assert qwright.compare(model, model).after.latency_ms > 0
     assert sessions_held == [1] * 4

@@ -6,7 +6,7 @@ import typer
 
 import qwright
 from qwright.cli.options import Dims, Json, Model, Quiet, ReportFile, Target, Verbose, sizes
-from qwright.cli.running import Presentation
+from qwright.cli.presentation import Presentation
 from qwright.report import Report, VerificationError
 
 

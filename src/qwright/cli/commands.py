@@ -1,4 +1,4 @@
-"""The commands and their options. Only what `--help` needs is imported before one runs."""
+"""The application. Only what `--help` needs is imported before one runs."""
 
 import io
 import signal
@@ -9,28 +9,11 @@ import typer
 from typer.core import TyperGroup
 
 import qwright
-from qwright.cli import checking, comparing, quantizing, recipes
+from qwright.cli import casting, checking, comparing, inferring, optimizing, quantizing, recipes
 from qwright.cli.options import (
-    Data,
-    Dims,
-    Json,
-    Model,
-    NoVerify,
-    Output,
-    PerChannel,
-    Precompile,
-    Preprocessor,
-    Quiet,
     ReportFile,
-    Soc,
-    Target,
-    Tokenizer,
-    Verbose,
-    VerifyOn,
-    data_options,
-    sizes,
 )
-from qwright.cli.running import BAD_INPUT, Presentation, print_error
+from qwright.cli.presentation import BAD_INPUT, print_error
 
 
 class _Commands(TyperGroup):
@@ -72,125 +55,12 @@ def _options(
         raise typer.Exit(BAD_INPUT)
 
 
-@app.command()
-def optimize(
-    model: Model,
-    output: Output,
-    target: Target = "onnx",
-    allow: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
-    ] = None,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
-    ] = None,
-    dim: Dims = None,
-    opset: Annotated[
-        int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
-    ] = None,
-    data: Data = None,
-    tokenizer: Tokenizer = None,
-    preprocessor: Preprocessor = None,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    no_verify: NoVerify = False,
-    verify_on: VerifyOn = "cpu",
-    precompile: Precompile = False,
-    soc: Soc = None,
-    json: Json = False,
-    report: ReportFile = None,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Rewrite a model without changing its results."""
-    Presentation(json, report, quiet, verbose, [model, output, data]).run(
-        lambda: (
-            qwright.optimize(
-                model,
-                output,
-                target=target,
-                allow=allow or (),
-                skip=skip or (),
-                dim=sizes(dim),
-                opset=opset,
-                data=data,
-                **data_options(tokenizer, preprocessor, mean, std),
-                verify=not no_verify,
-                verify_on=verify_on,
-                precompile=precompile,
-                soc=soc,
-            ).report
-        )
-    )
-
-
+app.command()(optimizing.optimize)
 app.command()(quantizing.quantize)
-
-
-@app.command("cast-io")
-def cast_io(
-    model: Model,
-    output: Output,
-    source: Annotated[
-        str, typer.Option("--from", metavar="TYPE", help="Change those of this type.")
-    ] = "float16",
-    to: Annotated[str, typer.Option(metavar="TYPE", help="Give them this type.")] = "float32",
-    match: Annotated[
-        str | None,
-        typer.Option(metavar="REGEX", help="Only where this finds the name. Default: all."),
-    ] = None,
-    data: Data = None,
-    tokenizer: Tokenizer = None,
-    preprocessor: Preprocessor = None,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    no_verify: NoVerify = False,
-    json: Json = False,
-    report: ReportFile = None,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Change the type of a model's inputs and outputs."""
-    Presentation(json, report, quiet, verbose, [model, output, data]).run(
-        lambda: (
-            qwright.cast_io(
-                model,
-                output,
-                source=source,
-                to=to,
-                match=match,
-                data=data,
-                **data_options(tokenizer, preprocessor, mean, std),
-                verify=not no_verify,
-            ).report
-        )
-    )
-
-
-@app.command()
-def shapes(
-    model: Model,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="OUT", help="Write the annotated model here."),
-    ] = None,
-    dim: Dims = None,
-    json: Json = False,
-    report: ReportFile = None,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Infer the type and symbolic shape of every tensor."""
-    Presentation(json, report, quiet, verbose, [model, output]).run(
-        lambda: qwright.infer_shapes(model, output, dim=sizes(dim)).report
-    )
-
-
+app.command("cast-io")(casting.cast_io)
+app.command()(inferring.shapes)
 app.command()(checking.check)
-
-
 app.command()(comparing.compare)
-
-
 app.command()(recipes.run)
 
 

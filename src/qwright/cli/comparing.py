@@ -20,7 +20,7 @@ from qwright.cli.options import (
     VerifyOn,
     data_options,
 )
-from qwright.cli.running import Presentation
+from qwright.cli.presentation import Presentation
 
 
 def compare(

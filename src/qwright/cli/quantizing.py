@@ -26,7 +26,7 @@ from qwright.cli.options import (
     data_options,
     sizes,
 )
-from qwright.cli.running import Presentation
+from qwright.cli.presentation import Presentation
 
 
 def quantize(

@@ -18,7 +18,7 @@ from qwright.cli.options import (
     Verbose,
     data_options,
 )
-from qwright.cli.running import Presentation
+from qwright.cli.presentation import Presentation
 
 
 def run(

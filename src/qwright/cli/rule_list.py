@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from qwright.cli.running import Presentation
+from qwright.cli.presentation import Presentation
 from qwright.cli.text import console, table
 from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import all_rules

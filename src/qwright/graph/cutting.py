@@ -42,11 +42,11 @@ class Cut:
         self._stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto | onnx.NodeProto] = {}
         steps = list(self._flatten(self._proto.graph, ()))
         self.constants = self._stored.keys() - self._inputs.keys()
-        last_read = {name: i for i, (node, _) in enumerate(steps) for name in _reads(node)}
+        last_read = {name: i for i, (node, _) in enumerate(steps) for name in proto_reads(node)}
         self.pieces: list[Piece] = []
         busy_until = -1
         for index, (node, guards) in enumerate(steps):
-            reads = list(_reads(node))
+            reads = list(proto_reads(node))
             nbytes = sum(map(self._weight_bytes, reads))
             nbytes += sum(extra_bytes.get(name, 0) for name in _defines(node))
             piece = self.pieces[-1] if self.pieces else None
@@ -83,7 +83,7 @@ class Cut:
             included.add(name)
             stored = self._stored.get(name)
             if isinstance(stored, onnx.NodeProto):
-                for source in _reads(stored):
+                for source in proto_reads(stored):
                     include(source)
                 graph.node.append(stored)
             elif isinstance(stored, onnx.TensorProto):
@@ -109,7 +109,7 @@ class Cut:
         self._stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         for node in graph.node:
             kind = "" if node.domain else node.op_type
-            if kind in _REPEATABLE and all(map(self._is_constant, _reads(node))):
+            if kind in _REPEATABLE and all(map(self._is_constant, proto_reads(node))):
                 self._stored[node.output[0]] = node
             elif kind == "If" and self._opens_ifs and node.input[0] not in self._stored:
                 for branch in node.attribute:
@@ -130,17 +130,17 @@ class Cut:
         total = 0
         if isinstance(stored, onnx.NodeProto):
             tensors = [attribute.t for attribute in stored.attribute]
-            total = sum(map(self._weight_bytes, _reads(stored)))
+            total = sum(map(self._weight_bytes, proto_reads(stored)))
         apart = (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
         return total + sum(self._skeleton.weight_of(tensor).nbytes for tensor in apart)
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def proto_reads(node: onnx.NodeProto) -> Iterator[str]:
     """With what its subgraphs read from outside it."""
     yield from filter(None, node.input)
     for body in proto_subgraphs(node):
         own = set(defined_in(body))
-        yield from (name for inner in body.node for name in _reads(inner) if name not in own)
+        yield from (name for inner in body.node for name in proto_reads(inner) if name not in own)
         yield from (value.name for value in body.output if value.name not in own)
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from qwright.graph import opaque
 from qwright.graph.collector import collector_paused
 from qwright.graph.constants import mark_ir3_constants
-from qwright.graph.walk import proto_graphs, proto_tensors
+from qwright.graph.walk import proto_bodies, proto_graphs, proto_tensors
 from qwright.graph.weights import BIG, alias, placeholder, swap_tensors
 
 
@@ -74,6 +75,20 @@ class Skeleton:
             swap_tensors(model, bind)
         mark_ir3_constants(model)
         return model
+
+    def inlined_model(self) -> ir.Model:
+        """A new model without local functions."""
+        model = self.model()
+        return InlinePass()(model).model if model.functions else model
+
+    def stated_types(self) -> set[int]:
+        """Those that an input, a constant or a node's attribute brings in."""
+        nodes = (node for body in proto_bodies(self.proto) for node in body.node)
+        return {
+            *(value.type.tensor_type.elem_type for value in self.proto.graph.input),
+            *(tensor.data_type for tensor in proto_tensors(self.proto)),
+            *(a.i for node in nodes for a in node.attribute if a.name in ("to", "output_dtype")),
+        }
 
     def placeholders(
         self, proto: onnx.ModelProto

@@ -69,6 +69,12 @@ def label(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
+def known_names(node: ir.Node) -> Iterator[str]:
+    """Users know a node by its name, its output's or its weights'."""
+    weights = (value for value in node.inputs if value and value.is_initializer())
+    return filter(None, (node.name, *(value.name for value in (*node.outputs[:1], *weights))))
+
+
 def proto_graphs(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto, int]]:
     """Each graph with the depth at which it is nested. The caller may edit it before the next."""
     pending = [(model.graph, 0)]

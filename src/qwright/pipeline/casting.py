@@ -13,6 +13,7 @@ from qwright.graph.load import ModelLike
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.weights import BIG
+from qwright.pipeline.arguments import pattern
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
 from qwright.report import (
@@ -21,17 +22,17 @@ from qwright.report import (
     Fidelity,
     InputError,
     InterfaceChange,
+    NothingToDo,
     Status,
     listed,
     progress,
 )
 from qwright.rewrite.interface import Retyped, interface_of, obstacle, retype
 from qwright.runtime.data import DataLike, DataOptions
-from qwright.runtime.emulation import rounding_twin
+from qwright.runtime.emulation import rounding_twin, uses_float16
 from qwright.runtime.session import RunError, Session
 from qwright.shapes.facts import type_name
 from qwright.verification.misfits import judge_fit
-from qwright.verification.structure import uses_float16
 from qwright.verification.verify import Verdict
 
 _COMMAND = "cast-io"
@@ -40,10 +41,6 @@ _TRUE_HALVES_NOTE = (
     " So both were compared with every float16 tensor rounded, as a GPU has it."
 )
 _CONTAINERS: dict[type, str] = {ir.SequenceType: "sequence of ", ir.OptionalType: "optional "}
-
-
-class NothingToCast(InputError):
-    """No input or output is chosen, or none that is chosen can change."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,7 @@ class Request:
         old, new = dtype_named(source), dtype_named(to)
         if old is new:
             raise InputError(f"--from and --to are both {name_of(old)}. Give two different types.")
-        try:
-            return Request(old, new, re.compile(match or ""))
-        except (re.error, OverflowError) as error:
-            raise InputError(
-                f"--match '{match}' is not a regular expression: {error}."
-                " Escape special characters."
-            ) from error
+        return Request(old, new, pattern("--match", match or ""))
 
     def names(self, value: ir.Value) -> bool:
         return self.pattern.search(str(value.name)) is not None
@@ -125,12 +116,12 @@ def _choose(model: ir.Model, request: Request) -> tuple[list[ir.Value], list[Dec
     if chosen:
         return chosen, declined
     if declined:
-        raise NothingToCast(
+        raise NothingToDo(
             f"There is nothing to cast. '{declined[0].nodes[0]}' matches, but {declined[0].reason}."
             " Choose other types, or export the model with plain tensors."
         )
     found = f" and a name that '{request.pattern.pattern}' finds" * bool(request.pattern.pattern)
-    raise NothingToCast(
+    raise NothingToDo(
         f"Nothing matches: no input or output has the type {name_of(request.old)}{found}."
         f" Set --from and --match to choose among {_by_type(candidates)}."
     )

@@ -1,6 +1,5 @@
 """`compare`: size, error and latency of two models, side by side."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,8 @@ from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
 from qwright.pipeline.deploying import Deployment
-from qwright.pipeline.job import TIMED_UP_TO, Job, start
+from qwright.pipeline.job import Job, start
+from qwright.pipeline.timing import time_both
 from qwright.report import InputError, Report, Status, listed, progress
 from qwright.runtime.backends import BACKENDS, Backend, BackendSession
 from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
@@ -20,15 +20,11 @@ from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.targets import target_named
-from qwright.verification.latency import median_milliseconds
 from qwright.verification.on_backend import fallback_warnings, measure_on, took_nothing
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.speed import (
-    NO_CACHE_NOTE,
-    PROMPT_TOKENS,
-    decodes_without_context,
+    Run,
     runner,
-    speed_of,
 )
 
 
@@ -88,9 +84,12 @@ def _compare_here(first: Job, second: Job, reference: Reference, report: Report)
         report.verification.unchecked.append(f"The second model does not run here: {error}.")
         return
     report.verification = reference.record_of(measured, Status.MEASURED)
-    progress("Timing both models")
-    with contextlib.suppress(RunError):  # bfloat16 runs only as its twin
-        _time(report, first, second, reference)
+    loaders = [functools.partial(_loaded, job) for job in (first, second)]
+    time_both(report, reference, loaders, [reference.decoder, Decoder.of(second.model)], seconds=3)
+
+
+def _loaded(job: Job) -> tuple[Run, Callable[[Feed], Feed]]:
+    return runner(job.original), functools.partial(_retyped, model=job.model)
 
 
 def _compare_on(backend: Backend, reference: Reference, second: Job, report: Report) -> None:
@@ -121,28 +120,6 @@ def _measure(first: Job, second: Job, report: Report) -> Measurement:
         session = Session(second.original, optimized=True)
     reference = first.reference(optimized=True)
     return reference.measure(lambda feed: session.run(_retyped(feed, second.model)))
-
-
-def _time(report: Report, first: Job, second: Job, reference: Reference) -> None:
-    """Language models and big ones are loaded one at a time. Others take turns."""
-    feed, decoder = reference.feeds[0], reference.decoder
-    sides = [(first, report.before), (second, report.after)]
-    if decoder is not None and reference.causal and (other := Decoder.of(second.model)):
-        prompt = decoder.shortened(feed, PROMPT_TOKENS)
-        for (job, summary), own in zip(sides, (decoder, other), strict=True):
-            speed = speed_of(runner(job.original), own, _retyped(prompt, job.model), seconds=1)
-            speed.enter(summary)
-        report.notes += [NO_CACHE_NOTE] * any(map(decodes_without_context, (decoder, other)))
-    elif max(report.before.bytes, report.after.bytes) > TIMED_UP_TO:
-        for job, summary in sides:
-            (summary.latency_ms,) = median_milliseconds([_loaded(job, feed)], seconds=1.5)
-    else:
-        runs = [_loaded(job, feed) for job in (first, second)]
-        report.before.latency_ms, report.after.latency_ms = median_milliseconds(runs, seconds=3)
-
-
-def _loaded(job: Job, feed: Feed) -> Callable[[], object]:
-    return functools.partial(runner(job.original), _retyped(feed, job.model))
 
 
 def _require_common_interface(a: ir.Model, b: ir.Model) -> None:

@@ -27,7 +27,7 @@ from qwright.quantization.search.twin import Twin
 from qwright.quantization.settings import Settings
 from qwright.quantization.whole.format import Whole
 from qwright.quantization.whole.masks import clamp_for_static_ranges, with_padding
-from qwright.report import Change, Decline, InputError, byte_size, counted, progress
+from qwright.report import Change, Decline, InputError, NothingToDo, byte_size, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rules import select
@@ -230,11 +230,11 @@ def _calibrating() -> Iterator[None]:
         ) from error
 
 
-def _nothing_to_convert(declined: Sequence[Decline], noun: str, otherwise: str) -> InputError:
+def _nothing_to_convert(declined: Sequence[Decline], noun: str, otherwise: str) -> NothingToDo:
     if not declined:
-        return InputError(f"There is nothing to quantize: {otherwise}.")
+        return NothingToDo(f"There is nothing to quantize: {otherwise}.")
     main = declined[0]
-    return InputError(
+    return NothingToDo(
         f"There is nothing to quantize. In {counted(len(main.nodes), noun)}, such as"
         f" '{main.nodes[0]}', {main.reason}."
     )

@@ -6,7 +6,7 @@ import itertools
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
 from qwright.pipeline.result import Result
+from qwright.pipeline.timing import TIMED_UP_TO, slowdown_warnings, time_both
 from qwright.report import (
     Fidelity,
     ModelSummary,
@@ -30,29 +31,19 @@ from qwright.report import (
     progress,
 )
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data
-from qwright.runtime.decoder import Decoder
 from qwright.runtime.generate import Generator
 from qwright.runtime.session import Feed, RunError
 from qwright.shapes import annotate, fix_dims, with_opset
-from qwright.verification.latency import median_milliseconds
 from qwright.verification.layers import layer_errors
 from qwright.verification.reference import Reference
 from qwright.verification.room import declared_output_bytes, require_room
 from qwright.verification.speed import (
-    NO_CACHE_NOTE,
-    PROMPT_TOKENS,
     Run,
-    decodes_without_context,
     runner,
-    speed_of,
 )
 from qwright.verification.verify import Verdict, Verifier
 
 OutputLike = str | os.PathLike[str] | None
-
-TIMED_UP_TO = 1 << 30  # bytes. Timing in turns holds both models in memory.
-_SLOWER = 1.1  # past the noise of a short measurement
-_SLOWER_APART = 1.3  # and of two that did not take turns
 
 
 @dataclass
@@ -169,40 +160,19 @@ class Job:
             )
 
     def _time(self, report: Report, draft: Draft) -> None:
-        reference = next(iter(self._references.values()))
-        if not reference.feeds:
-            return
-        with contextlib.suppress(RunError):  # the verdict says that the runtime's optimizer fails
-            if reference.decoder is not None and reference.causal:
-                self._time_apart(report, draft, reference.decoder, reference.feeds[0])
-            elif report.before.bytes <= TIMED_UP_TO:
-                self._time_in_turns(report, draft, reference.feeds[0])
+        reference, edges = next(iter(self._references.values())), draft.boundaries
 
-    def _time_in_turns(self, report: Report, draft: Draft, feed: Feed) -> None:
-        progress("Timing both models")
-        old, new = (runner(f) for f in (self.original, draft.written()))
-        converted = across(feed, draft.boundaries, inputs=True)
-        runs = [functools.partial(old, feed), functools.partial(new, converted)]
-        before, after = median_milliseconds(runs, seconds=1)
-        report.before.latency_ms, report.after.latency_ms = before, after
-        _warn_if_slower(report, before, after, _SLOWER, "here")
+        def result() -> tuple[Run, Callable[[Feed], Feed]]:
+            run, taken = runner(draft.written()), functools.partial(across, inputs=True)
+            if not reference.causal:
+                return run, functools.partial(taken, boundaries=edges)
+            # Decoding feeds the outputs back, so both ends have the original's types.
+            return lambda feed: across(run(taken(feed, edges)), edges, inputs=False), dict
 
-    def _time_apart(self, report: Report, draft: Draft, decoder: Decoder, feed: Feed) -> None:
-        prompt = decoder.shortened(feed, PROMPT_TOKENS)
-        progress("Timing the original")
-        old = speed_of(runner(self.original), decoder, prompt, seconds=0.5)
-        progress("Timing the result")
-        new = speed_of(_runner_across(draft), decoder, prompt, seconds=0.5)
-        old.enter(report.before)
-        new.enter(report.after)
-        _warn_if_slower(report, old.prompt_ms, new.prompt_ms, _SLOWER_APART, "on a prompt here")
-        if old.decoding_tokens_per_second and new.decoding_tokens_per_second:
-            before, after = (
-                1000 / old.decoding_tokens_per_second,
-                1000 / new.decoding_tokens_per_second,
-            )
-            _warn_if_slower(report, before, after, _SLOWER_APART, "to decode here")
-            report.notes += [NO_CACHE_NOTE] * decodes_without_context(decoder)
+        if reference.causal or report.before.bytes <= TIMED_UP_TO:
+            loaders = lambda: (runner(self.original), dict), result
+            time_both(report, reference, loaders, [reference.decoder] * 2, seconds=1)
+            report.warnings += slowdown_warnings(report)
 
     def deliver(self, draft: Draft, report: Report, way_out: str = "") -> Result:
         if (failure := report.verification.failure) is not None:
@@ -213,17 +183,6 @@ class Job:
         draft.commit(self.destination)
         report.after.path = str(self.destination)
         return Result(None, report, self.destination, draft.boundaries)
-
-
-def _runner_across(draft: Draft) -> Run:
-    """The result, behind the original's interface."""
-    run, edges = runner(draft.written()), draft.boundaries
-    return lambda feed: across(run(across(feed, edges, inputs=True)), edges, inputs=False)
-
-
-def _warn_if_slower(report: Report, before_ms: float, after_ms: float, by: float, at: str) -> None:
-    if after_ms > by * before_ms and after_ms - before_ms > 0.05:
-        report.warnings.append(f"The result takes {after_ms / before_ms:.2f} times as long {at}.")
 
 
 @contextlib.contextmanager
@@ -276,8 +235,3 @@ def summarize(skeleton: Skeleton, path: str | None, size: int) -> ModelSummary:
     counts = Counter(f"{n.domain}.{n.op_type}".lstrip(".") for body in bodies for n in body)
     del counts["Constant"]
     return ModelSummary(path, size, counts.total(), dict(counts.most_common()))
-
-
-def names(given: str | Iterable[str]) -> list[str]:
-    """An option that the command line repeats may be one string in Python."""
-    return [given] if isinstance(given, str) else list(given)

@@ -8,10 +8,11 @@ import onnx_ir as ir
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
+from qwright.pipeline.arguments import names
 from qwright.pipeline.capacity import size_warnings
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.deploying import Deployment
-from qwright.pipeline.job import Job, OutputLike, names, start
+from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
 from qwright.report import InputError, InterfaceChange, progress

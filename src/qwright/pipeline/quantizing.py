@@ -1,16 +1,16 @@
 """`quantize`: observe, plan, emit, and measure the error."""
 
 import functools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
+from qwright.pipeline.arguments import names, pattern
 from qwright.pipeline.capacity import size_warnings
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.deploying import Deployment
-from qwright.pipeline.job import Job, OutputLike, names, start
+from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.preparing import format_warnings, simplify
 from qwright.pipeline.result import Result
 from qwright.pipeline.searching import Search, missed, way_out_of
@@ -20,7 +20,7 @@ from qwright.quantization.search.goal import Goal, Metric
 from qwright.quantization.search.ranking import Format, Lab
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Fidelity, InputError, Report, SearchReport, Status, counted
+from qwright.report import Fidelity, Report, SearchReport, Status, counted
 from qwright.runtime.data import Data, DataLike, DataOptions
 from qwright.targets import target_named
 from qwright.verification.verify import NO_FLOOR
@@ -66,7 +66,7 @@ def quantize(
     Raises `InputError` for bad input or when there is nothing to convert, and `VerificationError`
     if the result fails its check.
     """
-    patterns = [_pattern(text) for text in names(keep)]
+    patterns = [pattern("--keep", text) for text in names(keep)]
     chosen, formats = target_named(target), "int8" if to is None else to
     settings = Settings(
         chosen,
@@ -157,12 +157,3 @@ def _hold_back(job: Job) -> Samples | None:
     )
     job.data = Data(samples.judges(), [*job.data.notes, note])
     return samples
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise InputError(
-            f"--keep '{text}' is not a regular expression: {error}. Escape special characters."
-        ) from error

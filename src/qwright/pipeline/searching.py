@@ -62,8 +62,7 @@ class Search:
 
         def shortfall(rung: int) -> float:
             found = outcome(rung)
-            decibels = min(found.score.cautious_db, found.held_back_db)
-            return self._shortfall(found, decibels) if self._fits(found) else math.inf
+            return self._shortfall(found, found.judged_db) if self._fits(found) else math.inf
 
         if not self.goal.has_bar:
             return max(map(outcome, (0, len(ladder.rungs) - 1)), key=lambda o: o.score.sqnr_db)
@@ -100,13 +99,13 @@ class Search:
     def _report(self, chosen: Outcome) -> SearchReport:
         goal, trials = self.goal, []
         for outcome, time_share in self._tried:
-            figures = outcome.score.sqnr_db, outcome.metric, outcome.latency_ms
+            figures = outcome.judged_db, outcome.metric, outcome.latency_ms
             verdicts = self._is_good(outcome), outcome is chosen
             trials.append(
                 Trial(len(outcome.raised), outcome.nbytes, time_share, *figures, *verdicts)
             )
         bars = goal.min_sqnr, goal.min_metric, goal.max_bytes
-        return SearchReport(*bars, goal.prefer, len(self.trials.bench), trials)
+        return SearchReport(*bars, goal.prefer, self.trials.sample_count, trials)
 
 
 def missed(goal: Goal, outcome: Outcome | None, nbytes: int) -> str | None:

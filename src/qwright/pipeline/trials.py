@@ -9,7 +9,8 @@ from typing import Any
 
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.job import TIMED_UP_TO, Job
+from qwright.pipeline.job import Job
+from qwright.pipeline.timing import TIMED_UP_TO
 from qwright.quantization.samples import Samples
 from qwright.quantization.search.bench import Bench, Score, score
 from qwright.quantization.search.goal import Metric
@@ -36,6 +37,10 @@ class Outcome:
     metric: float | None
     latency_ms: float | None
 
+    @property
+    def judged_db(self) -> float:
+        return min(self.score.cautious_db, self.held_back_db)
+
 
 class Trials:
     def __init__(
@@ -50,12 +55,16 @@ class Trials:
         reference = job.reference(optimized=True)
         self.feeds = reference.feeds
         bench = functools.partial(Bench, job.original, reference.names)
-        self._held_back = self.bench = bench(self.feeds)
+        self._held_back = self._bench = bench(self.feeds)
         if samples is not None and samples.unseen():
-            self.bench = bench(samples.fitted(_MOST_SAMPLES[settings.effort]))
+            self._bench = bench(samples.fitted(_MOST_SAMPLES[settings.effort]))
         # This machine's CPU says nothing of a back end's time, or of 16-bit floats'.
         self._is_timed = not (settings.target.partitions or settings.half)
         self._count = 0
+
+    @property
+    def sample_count(self) -> int:
+        return sum(map(len, {self._bench, self._held_back}))
 
     def size_of(self, raised: Raised) -> int:
         return self._job.draft(self._build(raised)).size
@@ -63,15 +72,15 @@ class Trials:
     def noise_of(self, raised: Raised) -> float:
         """Noise over signal, on a few samples."""
         with contextlib.closing(self._portable(self._build(raised))) as model:
-            return float(10 ** (-max(_score(self.bench, model, _RANKING_SAMPLES).sqnr_db, 0) / 10))
+            return float(10 ** (-max(_score(self._bench, model, _RANKING_SAMPLES).sqnr_db, 0) / 10))
 
     def outcome_of(self, raised: Raised) -> Outcome:
         self._count += 1
         draft = self._job.draft(self._build(raised))
         progress(f"Trying plan {self._count}")
         with contextlib.closing(self._portable(draft.skeleton)) as model:
-            found = _score(self.bench, model)
-            held_back = found if self._held_back is self.bench else _score(self._held_back, model)
+            found = _score(self._bench, model)
+            held_back = found if self._held_back is self._bench else _score(self._held_back, model)
             metric = self._users_figure(self._metric, model) if self._metric else None
         return Outcome(raised, draft.size, found, held_back.sqnr_db, metric, self._latency(draft))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, TypeVar
 
-from qwright.report import InputError, brief, progress
+from qwright.report import InputError, brief, missing_extra, progress
 
 Outcome = TypeVar("Outcome")
 
@@ -81,9 +81,7 @@ def connected(address: str) -> Iterator[Cluster]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise InputError(
-            '--cluster needs Dask. In qwright\'s folder, run: pip install ".[dask]"'
-        ) from error
+        raise missing_extra("dask", "--cluster") from error
     way_out = "Give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786."
     if not address.strip():  # for which Dask would guess one
         raise InputError(f"--cluster is empty. {way_out}")

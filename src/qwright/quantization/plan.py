@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
-from qwright.graph.walk import all_graphs, label, values_of
+from qwright.graph.walk import all_graphs, known_names, label, values_of
 from qwright.graph.weights import chunks
 from qwright.kernels.blocks import BlockFormat
 from qwright.kernels.formats import Array
@@ -206,10 +206,7 @@ def matches(pattern: re.Pattern[str], layer: Layer) -> bool:
 
 
 def matches_node(pattern: re.Pattern[str], node: ir.Node) -> bool:
-    """Users know a node by its name, its output's, its weight's or its operator."""
-    weights = (value for value in node.inputs if value and value.is_initializer())
-    names = (node.name, *(value.name for value in (*node.outputs[:1], *weights)))
-    return bool(pattern.fullmatch(node.op_type)) or any(n and pattern.search(n) for n in names)
+    return bool(pattern.fullmatch(node.op_type)) or any(map(pattern.search, known_names(node)))
 
 
 def _refusal(layer: Layer, scheme: Scheme, settings: Settings) -> str | None:

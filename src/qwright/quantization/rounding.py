@@ -38,6 +38,12 @@ def round_to_nearest(matrix: Array, scale: Array) -> Array:
     return quantize_linear(matrix, scale, dtype=np.int8)
 
 
+def bias_codes(bias: Array, step: Array) -> Array:
+    limit = np.iinfo(np.int32).max
+    codes: Array = np.clip(np.rint(bias.astype(float) / step), -limit, limit).astype(np.int32)
+    return codes
+
+
 class Grid(NamedTuple):
     """Of some rows: each column's step, and how many steps it reaches below and above 0."""
 

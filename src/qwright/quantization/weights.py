@@ -125,21 +125,17 @@ def _codes_scale_and_bias(
     mean, second = (sum(part) / rows for part in zip(*(m.sums() for m in observed), strict=True))
     mean, second = mean / factors, second / factors / factors[:, np.newaxis]
     is_centred = all(each.shift is not None for each in sharing if each.moments)
-    if is_centred or _can_correct_bias(bias):  # a bias sees to the mean, and feedback to the rest
+    # A bias sees to the mean. A product's lies in another node, so there feedback does.
+    if is_centred or bias is not None:
         second -= np.outer(mean, mean)
     if (feedback := Feedback.of(second, 2, _DAMPING)) is None:
         codes = round_to_nearest(matrix, scale)
     else:
         grid = Grid(scale, -highest, highest)
         codes = feedback.round(matrix, _BATCH, lambda *_: grid, pair_limit).astype(np.int8)
-    if _can_correct_bias(bias):
+    if bias is not None:
         bias = bias + mean @ (matrix - codes * scale)
     return codes, scale, bias
-
-
-def _can_correct_bias(bias: Array | None) -> bool:
-    """A product's bias lies in another node, so there feedback works on the mean too."""
-    return bias is not None
 
 
 def _row_factors(choice: Choice) -> Array:

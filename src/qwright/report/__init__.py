@@ -1,6 +1,6 @@
 """What qwright tells its user, as plain data: the report and the errors."""
 
-from qwright.report.errors import InputError, QwrightError, VerificationError
+from qwright.report.errors import InputError, NothingToDo, QwrightError, VerificationError
 from qwright.report.layers import LayerError, LayerReport, TensorHistogram
 from qwright.report.records import (
     BackendRun,
@@ -23,7 +23,15 @@ from qwright.report.records import (
     Trial,
     Verification,
 )
-from qwright.report.wording import brief, byte_size, counted, listed, progress, unknown_name
+from qwright.report.wording import (
+    brief,
+    byte_size,
+    counted,
+    listed,
+    missing_extra,
+    progress,
+    unknown_name,
+)
 
 __all__ = [
     "BackendRun",
@@ -37,6 +45,7 @@ __all__ = [
     "LayerError",
     "LayerReport",
     "ModelSummary",
+    "NothingToDo",
     "OutputError",
     "PredictionError",
     "Problem",
@@ -55,6 +64,7 @@ __all__ = [
     "byte_size",
     "counted",
     "listed",
+    "missing_extra",
     "progress",
     "unknown_name",
 ]

@@ -11,6 +11,10 @@ class InputError(QwrightError, ValueError):
     """A model, data set, option or output path that qwright cannot work with."""
 
 
+class NothingToDo(InputError):
+    """The model lacks what was to be changed, which an optional step of a recipe forgives."""
+
+
 class VerificationError(QwrightError):
     """The result failed its check, and nothing was written."""
 

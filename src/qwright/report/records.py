@@ -180,7 +180,7 @@ class Trial:
     raised: int  # how many layers or tensors have a finer scheme than in the default plan
     bytes: int
     time_share: float  # of the float layers' time, by the target's table
-    sqnr_db: float  # of the worst output
+    sqnr_db: float  # of the worst output, as the goal judges it: with the margin for new data
     metric: float | None = None
     latency_ms: float | None = None
     meets_goal: bool = False

@@ -40,3 +40,9 @@ def unknown_name(kind: str, name: str, known: Collection[str], way_out: str = ""
     suggestion = f" Did you mean '{nearest[0]}'?" if nearest else ""
     way_out = way_out or f"Choose from: {listed(known, limit=20)}."
     return InputError(f"There is no {kind} named '{name}'.{suggestion} {way_out}")
+
+
+def missing_extra(extra: str, user: str) -> InputError:
+    return InputError(
+        f'{user} needs the {extra} extra. In qwright\'s folder, run: pip install ".[{extra}]"'
+    )

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qwright.report import BackendRun, InputError, brief
+from qwright.report import BackendRun, InputError, brief, missing_extra
 from qwright.runtime.session import CPU, Feed, RunError, Session, runtime
 from qwright.runtime.socs import DEFAULT_SOC, soc_name
 
@@ -125,10 +125,7 @@ def _register(extra: str, module: str) -> tuple[Any, Any]:
     try:
         plugin = importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"The {extra} back end is not installed. In qwright's folder, run:"
-            f' pip install ".[{extra}]"'
-        ) from error
+        raise missing_extra(extra, "This back end") from error
     if not _devices(plugin):  # the program that calls us may have registered it
         _load_library(plugin)
     return plugin, min(_devices(plugin), key=_is_cpu, default=None)

@@ -3,14 +3,13 @@ which hides overflow. A float32 twin that rounds every tensor shows it, and runs
 """
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.names import Names
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.graph.retyping import cast_after, retype_attributes, with_element
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import graphs_under, proto_bodies, proto_tensors, subgraphs, values_of
+from qwright.graph.walk import graphs_under, subgraphs, values_of
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
 
@@ -22,27 +21,22 @@ _DRIFT = 0.02  # by which other edits move the share of 16-bit tensors in a mixe
 
 def narrows(original: Skeleton, result: Skeleton) -> bool:
     """Whether the result computes in a 16-bit float what the original computes in float32."""
-    if _stated_types(result).isdisjoint(HALVES):
+    if result.stated_types().isdisjoint(HALVES):
         return False
     before = _share_of_halves(original)
     return _share_of_halves(result) > (before + _DRIFT if before else 0)
 
 
+def uses_float16(skeleton: Skeleton) -> bool:
+    return ir.DataType.FLOAT16 in skeleton.stated_types()
+
+
 def uses_bfloat16(skeleton: Skeleton) -> bool:
-    return ir.DataType.BFLOAT16 in _stated_types(skeleton)
-
-
-def _stated_types(skeleton: Skeleton) -> set[int]:
-    proto = skeleton.proto
-    casts = (
-        a.i for b in proto_bodies(proto) for n in b.node for a in n.attribute if a.name == "to"
-    )
-    inputs = (value.type.tensor_type.elem_type for value in proto.graph.input)
-    return {*casts, *inputs, *(tensor.data_type for tensor in proto_tensors(proto))}
+    return ir.DataType.BFLOAT16 in skeleton.stated_types()
 
 
 def _share_of_halves(skeleton: Skeleton) -> float:
-    model = _inlined(skeleton)
+    model = skeleton.inlined_model()
     types = [
         dtype
         for value, dtype in element_types(model).items()
@@ -65,7 +59,7 @@ def element_types(model: ir.Model, shapes: Shapes | None = None) -> dict[ir.Valu
 
 def rounding_twin(skeleton: Skeleton) -> Skeleton:
     """Its inputs and outputs keep their types."""
-    model = _inlined(skeleton)
+    model = skeleton.inlined_model()
     shapes, names, main = Shapes(model), Names(model), model.graph
     halves = {v: dtype for v, dtype in element_types(model, shapes).items() if dtype in HALVES}
     tensors = {value for value in halves if shapes[value].kind is Kind.TENSOR}
@@ -109,8 +103,3 @@ def _packers(main: ir.Graph, containers: set[ir.Value]) -> set[ir.Node]:
         return set()
     near = (node for value in containers for node in (value.producer(), *value.consumers()))
     return {node for node in near if node and operator(node) not in ("If", "Loop")}
-
-
-def _inlined(skeleton: Skeleton) -> ir.Model:
-    model = skeleton.model()
-    return InlinePass()(model).model if model.functions else model

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from qwright.graph.walk import graphs_under, values_of
-from qwright.report import InputError, listed, unknown_name
+from qwright.report import InputError, NothingToDo, listed, unknown_name
 from qwright.shapes.declared import dim_name, input_symbols, name_of_unnamed
 from qwright.shapes.dim import Dim, Size, substitute
 from qwright.shapes.dim_text import read_expression
@@ -69,6 +69,6 @@ def _check(sizes: Mapping[str, int], names: list[str]) -> None:
     for name, size in sizes.items():
         if name not in names:
             own = f"The model's are: {listed(names, limit=20)}." if names else "The model has none."
-            raise unknown_name("symbolic dim", name, names, own)
+            raise NothingToDo(*unknown_name("symbolic dim", name, names, own).args)
         if not isinstance(size, numbers.Integral) or not 0 <= int(size) <= LARGEST_SIZE:
             raise InputError(f"--dim {name}={size} is no size. Give a whole number from 0 up.")

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 # Commands that mend a model. The checker fills in the target.
 OPTIMIZE = "qwright optimize --target {target}"
-QUANTIZE = "qwright quantize --target {target}"
 REQUANTIZE = "qwright quantize --target {target}, on the float model"
 
 OUTPUT = -1  # in place of an input's index: the first output

@@ -9,7 +9,6 @@ from onnx.shape_inference import InferenceError
 from qwright.graph.boundary import Boundary
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton, set_location
-from qwright.graph.walk import proto_bodies, proto_tensors
 from qwright.report import brief
 
 
@@ -51,14 +50,3 @@ def _interface(
         [(v.name, retyped.get(v.name, v.type.tensor_type.elem_type)) for v in values]
         for values in (inputs, model.graph.output)
     ]
-
-
-def uses_float16(skeleton: Skeleton) -> bool:
-    """Whether an input, a constant or a Cast brings the type in."""
-    proto = skeleton.proto
-    nodes = (node for body in proto_bodies(proto) for node in body.node)
-    return onnx.TensorProto.FLOAT16 in {
-        *(value.type.tensor_type.elem_type for value in proto.graph.input),
-        *(tensor.data_type for tensor in proto_tensors(proto)),
-        *(a.i for node in nodes for a in node.attribute if a.name in ("to", "output_dtype")),
-    }

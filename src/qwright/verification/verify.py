@@ -11,14 +11,20 @@ from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, progress
 from qwright.runtime.backends import Backend
-from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin, uses_bfloat16
+from qwright.runtime.emulation import (
+    TRUE_HALVES_NOTE,
+    narrows,
+    rounding_twin,
+    uses_bfloat16,
+    uses_float16,
+)
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.verification.measures import Meter
 from qwright.verification.on_backend import measure_on
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.rewritten import judge_rewritten
-from qwright.verification.structure import check_structure, uses_float16
+from qwright.verification.structure import check_structure
 
 LOW_SQNR_DB = 10.0
 NO_FLOOR = -math.inf  # as `min_sqnr`, where the user's own metric has judged

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from qwright.graph.boundary import Boundary, across
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.casting import NothingToCast
 from qwright.pipeline.job import Job
 from qwright.pipeline.recipes.boundaries import Crossing, crossings, dump_boundary, load_boundary
 from qwright.pipeline.recipes.cache import Cache, Entry, key_of
@@ -17,7 +16,7 @@ from qwright.pipeline.recipes.reports import dump_report, load_report
 from qwright.pipeline.recipes.snapshots import digest_of_model, freeze, thaw
 from qwright.pipeline.recipes.steps import Step
 from qwright.pipeline.result import Result
-from qwright.report import InputError, Report, StepRecord, VerificationError, progress
+from qwright.report import NothingToDo, Report, StepRecord, VerificationError, progress
 from qwright.runtime.session import Feed
 
 
@@ -56,8 +55,8 @@ class Chain:
                 self._advance(step, Skeleton.of(result.model), result.report, result._boundaries)
             else:
                 record.cached = self._take_through(self.cache, step)
-        except InputError as error:
-            if not (step.optional and _found_nothing(error)):
+        except NothingToDo as error:
+            if not step.optional:
                 raise
             record.skipped = True
             self.warnings.append(f"The optional {step} did nothing. {error}")
@@ -107,7 +106,3 @@ class Chain:
     ) -> None:
         self.taken.append(Taken(step, self.state, report))
         self.state = State(model, [*self.state.boundaries, *boundaries])
-
-
-def _found_nothing(error: InputError) -> bool:
-    return isinstance(error, NothingToCast) or str(error).startswith("There is nothing to")

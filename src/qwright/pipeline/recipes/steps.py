@@ -24,7 +24,7 @@ from qwright.graph.opset import OLDEST
 from qwright.pipeline.recipes.recipe import Recipe, blaming
 from qwright.pipeline.recipes.schema import Document, OneOrMore, Table, read_table, spelled
 from qwright.pipeline.result import Result
-from qwright.report import InputError, listed, unknown_name
+from qwright.report import InputError, NothingToDo, listed, unknown_name
 from qwright.runtime.data import DataLike
 from qwright.shapes import fix_dims
 from qwright.targets import target_named
@@ -95,8 +95,8 @@ def settle_dims(step: Step, model: ir.Model) -> tuple[Step, list[str]]:
         try:
             fix_dims(model, sizes)
             kept |= sizes
-        except InputError as error:
-            if not (step.optional and str(error).startswith("There is no symbolic dim")):
+        except NothingToDo as error:
+            if not step.optional:
                 raise
             warnings.append(f"In {step}, a size was not fixed. {error}")
     return replace(step, options={**step.options, "dim": kept}) if warnings else step, warnings

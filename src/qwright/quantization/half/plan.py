@@ -10,13 +10,13 @@ import onnx_ir as ir
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.graph.walk import label
-from qwright.quantization.cut import NEVER, Network
 from qwright.quantization.half.evidence import Seen, observed_hazards
 from qwright.quantization.half.hazards import Hazards
 from qwright.quantization.half.limits import Limits
 from qwright.quantization.half.sums import LONG_SUM, long_sums
 from qwright.quantization.half.wiring import FIXED, INTERFACE, Unit, Wiring
 from qwright.quantization.masks import Masks, find_masks
+from qwright.quantization.min_cut import NEVER, Network
 from qwright.quantization.plan import matches_node
 from qwright.quantization.search.ranking import RAISED
 from qwright.quantization.settings import Settings

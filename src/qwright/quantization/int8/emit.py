@@ -14,6 +14,7 @@ from qwright.kernels.params import QuantParams
 from qwright.quantization.gemm import finish_product, left_operand
 from qwright.quantization.layers import CONVOLUTIONS
 from qwright.quantization.plan import Choice, Plan
+from qwright.quantization.rounding import bias_codes
 from qwright.quantization.shielding import shield
 from qwright.quantization.weights import RoundedWeight
 from qwright.rewrite.editor import Editor
@@ -107,13 +108,8 @@ class _Emitter:
             image = add_quantizer(node, DQ, self._input(choice, _FLOAT)[0], choice.grid, edit)
         assert weight.bias is not None
         step = choice.grid.scale * weight.scale
-        limit = np.iinfo(np.int32).max
-        bias_codes = np.clip(np.rint(weight.bias.astype(float) / step), -limit, limit).astype(
-            np.int32
-        )
-        bias = self._dequantized(
-            node, edit.constant(node, bias_codes, bias_name), step, 0, np.int32
-        )
+        codes = edit.constant(node, bias_codes(weight.bias, step), bias_name)
+        bias = self._dequantized(node, codes, step, 0, np.int32)
         real = self._dequantized(node, weight.codes, weight.scale, 0)
         return edit.copy(node, node, [image, real, bias]).outputs[0]
 

@@ -12,6 +12,7 @@ from qwright.graph.weights import alias
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.ranges import grid_for
+from qwright.quantization.rounding import bias_codes
 from qwright.quantization.settings import Settings
 from qwright.quantization.shielding import keep_in_float
 from qwright.quantization.weights import RoundedWeight
@@ -130,7 +131,6 @@ class _Emitter:
         return [add_quantizer(node, DQ, *each, self._edit) for each in self._weights[rounded]]
 
     def _bias(self, node: ir.Node, bias: Array, step: Array) -> tuple[ir.Value, QuantParams]:
-        limit = np.iinfo(np.int32).max
-        codes = np.clip(np.rint(bias.astype(float) / step), -limit, limit).astype(np.int32)
+        codes = bias_codes(bias, step)
         grid = QuantParams(np.asarray(step, FLOAT32), np.zeros(np.shape(step), np.int32), 0)
         return self._edit.constant(node, codes, f"{node.outputs[0].name}_bias"), grid

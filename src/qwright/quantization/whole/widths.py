@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from qwright.quantization.cut import NEVER, Network
 from qwright.quantization.layers import Layer
+from qwright.quantization.min_cut import NEVER, Network
 from qwright.quantization.whole.units import Units
 
 _GOAL_DB = 30.0  # what the tensors that stay at 8 bits must leave of the outputs

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.kernels.formats import Array
-from qwright.report import InputError, brief, listed
+from qwright.report import InputError, brief, listed, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, sizes_of
-from qwright.runtime.readers.options import DataOptions, find_beside, find_named, missing_extra
+from qwright.runtime.readers.options import DataOptions, find_beside, find_named
 from qwright.runtime.readers.preprocessing import Preprocessing, read_preprocessing
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _open(file: Path, channels: int) -> "Image":
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
-        raise missing_extra("pillow", "images") from error
+        raise missing_extra("images", "Reading images") from error
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)

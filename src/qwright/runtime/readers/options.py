@@ -49,9 +49,3 @@ def find_beside(file: str, model: Path | HubFile | None) -> Path | None:
             if (place / file).is_file():
                 return place / file
     return None
-
-
-def missing_extra(package: str, extra: str) -> InputError:
-    return InputError(
-        f'Reading {extra} needs {package}. In qwright\'s folder, run: pip install ".[{extra}]"'
-    )

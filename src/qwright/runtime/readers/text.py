@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, operand
 from qwright.kernels.formats import Array
-from qwright.report import InputError, brief, counted
+from qwright.report import InputError, brief, counted, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, fixed_size, sizes_of
 from qwright.runtime.readers.lines import read_lines
-from qwright.runtime.readers.options import DataOptions, find_beside, find_named, missing_extra
+from qwright.runtime.readers.options import DataOptions, find_beside, find_named
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
@@ -86,7 +86,7 @@ def _load(text: Path, fitter: Fitter, options: DataOptions) -> "Tokenizer":
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise missing_extra("tokenizers", "text") from error
+        raise missing_extra("text", "Reading text") from error
     if options.tokenizer is not None:
         path = find_named("tokenizer.json", options.tokenizer)
     elif found := find_beside("tokenizer.json", options.beside):

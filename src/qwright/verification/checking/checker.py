@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qwright.graph.operators import is_understood
 from qwright.graph.skeleton import Skeleton
@@ -24,7 +23,7 @@ _CUSTOM = Complaint(Effect.RISKY, "it loads only with the library that defines i
 def check_model(model: ir.Model, target: Target) -> CheckReport:
     """The model is not changed, nothing is run, and no big weight is read."""
     if model.functions:  # as the runtime does before all else
-        model = InlinePass()(Skeleton.of(model).model()).model
+        model = Skeleton.of(model).inlined_model()
     placement = Placement(model, Folded(model), target)
     fallbacks = grouped(placement.fallbacks.items(), target)
     findings = [

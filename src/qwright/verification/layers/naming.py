@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from qwright.graph.constants import is_weight
 from qwright.graph.operators import operator
-from qwright.graph.walk import label, nodes_under
+from qwright.graph.walk import known_names, label, nodes_under
 from qwright.verification.layers.twins import Twins
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
@@ -41,7 +41,7 @@ class KeepPatterns:
 
     def __init__(self, model: ir.Model) -> None:
         self._bearers = Counter(
-            name for node in nodes_under(model.graph) for name in {node.op_type, *_names(node)}
+            name for node in nodes_under(model.graph) for name in {node.op_type, *known_names(node)}
         )
 
     def of(self, nodes: Iterable[ir.Node]) -> str:
@@ -49,9 +49,4 @@ class KeepPatterns:
         return f"^{names[0]}$" if len(names) == 1 else f"^({'|'.join(names)})$"
 
     def _own_name(self, node: ir.Node) -> str:
-        return next((name for name in _names(node) if self._bearers[name] == 1), label(node))
-
-
-def _names(node: ir.Node) -> Iterator[str]:
-    weights = (value for value in node.inputs if value and value.is_initializer())
-    return filter(None, (node.name, *(value.name for value in (*node.outputs[:1], *weights))))
+        return next((name for name in known_names(node) if self._bearers[name] == 1), label(node))

@@ -61,10 +61,10 @@ class Quantizer:
                 clipped += int(
                     np.count_nonzero(np.abs(array - np.clip(array, low, high)) > step / 2)
                 )
-        ends = (None, None) if steps is None else (float(steps[0].min()), float(steps[1].max()))
-        return TensorHistogram(
-            name, start, stop, counts.tolist(), *ends, clipped / int(counts.sum())
-        )
+        least = None if steps is None else float(steps[0].min())
+        most = None if steps is None else float(steps[1].max())
+        share = clipped / int(counts.sum())
+        return TensorHistogram(name, start, stop, counts.tolist(), least, most, share)
 
     def _steps(self, rank: int) -> tuple[Array, Array, Array] | None:
         """The lowest and highest value and the step, shaped to fit a tensor."""

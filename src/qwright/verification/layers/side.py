@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qwright.graph.cutting import PIECE_BYTES, Cut, Piece
 from qwright.graph.names import Names
@@ -25,8 +24,7 @@ _POINTS_IN_A_PART = 64  # all of which are in memory at once
 
 class Side:
     def __init__(self, skeleton: Skeleton, scratch: Path) -> None:
-        model = skeleton.model()
-        model = InlinePass()(model).model if model.functions else model
+        model = skeleton.inlined_model()
         shapes = Shapes(model)
         if any(dtype in HALVES for dtype in element_types(model, shapes).values()):
             model = _with_wide_outputs(rounding_twin(skeleton).model())

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from qwright.graph.cutting import Piece, defined_inside
-from qwright.graph.walk import proto_subgraphs
+from qwright.graph.cutting import Piece, proto_reads
 from qwright.kernels.formats import Array
 from qwright.runtime.parts import Part
 from qwright.runtime.session import RunError
@@ -34,7 +33,7 @@ class Pair:
         self.original, self.result = original, result
         pieces = original.pieces_run(0)
         self._nodes = [node for piece in pieces for node in piece.nodes]
-        self._reads = [list(dict.fromkeys(_reads(node))) for node in self._nodes]
+        self._reads = [list(dict.fromkeys(proto_reads(node))) for node in self._nodes]
         self._writer = {name: i for i, node in enumerate(self._nodes) for name in node.output}
         self.points = {p.tail: p for p in original.points if p.dtype in REAL}
         self.points = {n: self.points[n] for n in self._writer if n in self.points}
@@ -97,11 +96,3 @@ class Pair:
 
 def _local(name: str) -> str:
     return f"qwright:local:{name}"
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    inside = set(defined_inside(node))
-    for body in proto_subgraphs(node):
-        names = [*(n for inner in body.node for n in _reads(inner)), *(v.name for v in body.output)]
-        yield from (name for name in names if name not in inside)

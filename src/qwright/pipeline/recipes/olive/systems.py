@@ -5,10 +5,8 @@ from typing import Any
 
 from qwright.pipeline.recipes.olive.findings import Findings, nearest, shown
 from qwright.pipeline.recipes.olive.options import Json, flattened
-from qwright.targets import TARGETS
 
 STANDARD = "onnx"
-# An entry begins to work on the day that `TARGETS` has its target.
 TARGET_FOR = {
     "CPUExecutionProvider": "cpu",
     "QNNExecutionProvider": "qnn",
@@ -33,16 +31,15 @@ PROVIDER_FOR = {  # a device that names none
 
 def target_for(request: str, findings: Findings) -> str | None:
     target = TARGET_FOR.get(request)
-    if target not in TARGETS:
-        findings.refuse(request, f"qwright has no target for this{_hint(request)}, so leave it out")
+    if target is None:
+        findings.refuse(
+            request,
+            f"qwright has no target for this{nearest(request, TARGET_FOR)}, so leave it out",
+        )
         return None
     if target == STANDARD:
         findings.note(request, "qwright has no target for this, and uses standard ONNX's")
     return target
-
-
-def _hint(request: str) -> str:
-    return "" if request in TARGET_FOR else nearest(request, TARGET_FOR)
 
 
 def providers_of(engine: Json, findings: Findings) -> list[str]:

@@ -9,7 +9,7 @@ import qwright
 from qwright.cli.commands import app
 from qwright.cli.rule_list import manual_page
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_the_page_of_rules_is_current():

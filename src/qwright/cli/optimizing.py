@@ -1,0 +1,78 @@
+"""The `optimize` command."""
+
+from typing import Annotated
+
+import typer
+
+import qwright
+from qwright.cli.options import (
+    Data,
+    Dims,
+    Json,
+    Model,
+    NoVerify,
+    Output,
+    PerChannel,
+    Precompile,
+    Preprocessor,
+    Quiet,
+    ReportFile,
+    Soc,
+    Target,
+    Tokenizer,
+    Verbose,
+    VerifyOn,
+    data_options,
+    sizes,
+)
+from qwright.cli.presentation import Presentation
+
+
+def optimize(
+    model: Model,
+    output: Output,
+    target: Target = "onnx",
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
+    ] = None,
+    dim: Dims = None,
+    opset: Annotated[
+        int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
+    ] = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    preprocessor: Preprocessor = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    no_verify: NoVerify = False,
+    verify_on: VerifyOn = "cpu",
+    precompile: Precompile = False,
+    soc: Soc = None,
+    json: Json = False,
+    report: ReportFile = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Rewrite a model without changing its results."""
+    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+        lambda: (
+            qwright.optimize(
+                model,
+                output,
+                target=target,
+                allow=allow or (),
+                skip=skip or (),
+                dim=sizes(dim),
+                opset=opset,
+                data=data,
+                **data_options(tokenizer, preprocessor, mean, std),
+                verify=not no_verify,
+                verify_on=verify_on,
+                precompile=precompile,
+                soc=soc,
+            ).report
+        )
+    )
