@@ -57,10 +57,12 @@ def stack(feeds, path):
     return path
 
 
-def quantize(recipe, model, data, out, *goal):
-    return harness.run_command(
-        [sys.executable, "-m", "benchmarks.rivals", recipe, model, data, out, *map(str, goal)]
-    )
+def command(recipe, model, data, out, *goal):
+    return [sys.executable, "-m", "benchmarks.rivals", recipe, model, data, out, *map(str, goal)]
+
+
+def quantize(recipe, model, data, out):
+    return harness.run_command(command(recipe, model, data, out))
 
 
 def outputs(model, feeds):

@@ -49,8 +49,12 @@ def with_nncf(model, data, out, transformer=False, min_sqnr=None):
         result = nncf.quantize(proto, dataset, **options)
     else:
         score, noise = less_noise(model, feeds), 10 ** (-min_sqnr / 10)
+        # It ranks its layers again and again, and on all samples that takes far longer.
+        options["advanced_accuracy_restorer_parameters"] = nncf.AdvancedAccuracyRestorerParameters(
+            ranking_subset_size=8
+        )
         result = nncf.quantize_with_accuracy_control(
-            proto, dataset, dataset, score, noise, nncf.DropType.ABSOLUTE, **options
+            proto, dataset, dataset, score, max_drop=noise, **options
         )
     onnx.save(result, out)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import calibrated, harness, models
@@ -10,7 +11,7 @@ MORE_DB = (6, 12)
 RIVAL = {"minilm": "NNCF transformer", "distilbert": "NNCF transformer", "resnet50": "NNCF"}
 
 
-def measure(name, tools, folder):
+def measure(name, tools, limit, folder):
     model = models.ALL[name]()
     feeds = calibrated.CASES[name][0]([value.name for value in harness.session(model).get_inputs()])
     data = calibrated.stack(feeds[: calibrated.CALIBRATION], folder / "data.npz")
@@ -21,8 +22,10 @@ def measure(name, tools, folder):
         """The SQNR that it reached, and its row."""
         file = folder / "out.onnx"
         cells = [name, *(goal or ["none"]), tool]
-        if not (cost := calibrated.quantize(tool, model, data, file, *goal)):
-            return None, [*cells, "fails"]
+        command, start = calibrated.command(tool, model, data, file, *goal), time.monotonic()
+        if not (cost := harness.run_command(["timeout", str(limit), *command])):
+            is_late = time.monotonic() - start >= limit
+            return None, [*cells, f"no model after {limit} s" if is_late else "fails"]
         found = harness.sqnr(expected, calibrated.outputs(file, unseen))
         times = harness.latencies_ms({"float": model, tool: file}, unseen[0], 30)
         figures = f"{times[tool] / times['float']:.2f}", f"{harness.megabytes(file):.1f}"
@@ -31,18 +34,24 @@ def measure(name, tools, folder):
     plain, row = attempt("qwright")
     yield row
     for more in MORE_DB:
-        for tool in tools:
-            yield attempt(tool, round(plain + more, 1))[1]
+        for tool in list(tools):
+            found, row = attempt(tool, round(plain + more, 1))
+            yield row
+            if found is None:  # a higher budget takes the same steps, and more
+                tools.remove(tool)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(RIVAL))
     parser.add_argument("--alone", action="store_true", help="without NNCF, which takes long")
+    parser.add_argument("--seconds", type=int, default=360, help="the limit for one run")
     arguments = parser.parse_args()
     harness.print_setting("nncf")
     for name in arguments.models:
         tools = ["qwright"] if arguments.alone else ["qwright", RIVAL[name]]
         with tempfile.TemporaryDirectory() as scratch:
             headers = ["model", "budget, dB", "tool", "unseen, dB", "latency", "MB", "seconds"]
-            harness.print_table(headers, list(measure(name, tools, Path(scratch))))
+            harness.print_table(
+                headers, list(measure(name, tools, arguments.seconds, Path(scratch)))
+            )
