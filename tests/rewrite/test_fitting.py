@@ -94,6 +94,30 @@ def test_layer_norm_is_fused_through_pairs_with_its_gain_and_bias():
     check_declines(fitting.spelled_layer_norm(two=F32(4)), rule)
 
 
+NORM = """m = ReduceMean<axes = [-1]>(a) c = Sub(a, m) {} p = Pow({}, two)
+    v = ReduceMean<axes = [-1]>(p) e = Add(v, eps) r = Sqrt(e) n = Div({}, r) """
+
+
+@pytest.mark.parametrize(
+    ("rest", "left"),
+    [
+        ("q = Q(n, s, z) k = DQ(q, sv, z) b = Mul(k, gain)", "Mul"),
+        (pair("n", "k", "s, z0") + "b = Mul(k, gain)", "Mul"),
+        ("h = Mul(n, gain)" + pair("h", "k", "s, z0") + "b = Add(k, shift)", "Add"),
+    ],
+)
+def test_layer_norm_ends_at_a_pair_that_rescales_or_is_a_relu(rest, left):
+    model = quantized(TOKENS, TOKENS, NORM.format("", "c", "c") + rest, 17)
+    expected = f"Q DQ LayerNormalization Q DQ {left} Q DQ"
+    check(model, "fuse-quantized-layer-norm", expected, min_sqnr=40)
+
+
+@pytest.mark.parametrize("readers", ["kc", "ck"])
+def test_a_relu_on_the_centred_values_makes_no_layer_norm(readers):
+    body = NORM.format(pair("c", "k", "s, z0"), *readers) + "b = Mul(n, gain)"
+    check_declines(quantized(TOKENS, TOKENS, body, 17), "fuse-quantized-layer-norm")
+
+
 @pytest.mark.parametrize(
     ("make", "raised"), [(fitting.spelled_gelu, 20), (fitting.spelled_layer_norm, 17)]
 )

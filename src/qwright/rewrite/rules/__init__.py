@@ -34,6 +34,7 @@ FAMILIES = (
     "unit_weights",
     "unit_constants",
     "lossy_pairs",
+    "boundaries",
     "lowering",
     "raising",
 )

@@ -18,7 +18,7 @@ from qwright.rewrite.terms import (
     product_of,
 )
 
-_CUBIC = 0.044715
+GELU_CUBIC = 0.044715
 
 
 def _gated(node: ir.Node) -> list[tuple[float, ir.Value, ir.Value]]:
@@ -65,7 +65,9 @@ def _is_cubic(inner: Product, x: ir.Value, edit: Editor) -> bool:
 
     def is_power(value: ir.Value, degree: int) -> bool:
         term = product_of(value)
-        return term.factors == [x] * degree and is_rounding_of(term.coefficient, _CUBIC, x, edit)
+        return term.factors == [x] * degree and is_rounding_of(
+            term.coefficient, GELU_CUBIC, x, edit
+        )
 
     rest = [factor for factor in inner.factors if factor is not x]
     add = private_producer(rest[0], "Add") if len(rest) == 1 else None

@@ -14,6 +14,14 @@ from qwright.rewrite.quantizers import NOT_CONSTANT
 from qwright.rewrite.rule import Declined, Outcome, rule
 
 
+def clamps_at_zero(params: QuantParams) -> bool:
+    """Whether the lowest code stands for 0. Quantizers delete a Relu before such a Q."""
+    if params.code_range is None:
+        return False
+    is_lowest = params.zero_point.astype(int) == params.code_range[0]
+    return bool((is_lowest & (params.scale > 0)).all())
+
+
 @rule("Relu", Fidelity.EXACT)
 def drop_relu_before_quantize(relu: ir.Node, edit: Editor) -> Outcome:
     """Relu -> Q becomes Q, when Q already clamps at zero."""

@@ -1,11 +1,11 @@
-"""Q -> DQ pairs that go at some cost in accuracy, or that move to the model's caller."""
+"""Q -> DQ pairs that go at some cost in accuracy."""
 
 import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import is_weight
-from qwright.graph.operators import DQ, MOVES_DATA, Q, operator, producer, required
-from qwright.graph.qdq import QuantBoundary, arithmetic_type, division_type
+from qwright.graph.operators import DQ, MOVES_DATA, Q, producer, required
+from qwright.graph.qdq import arithmetic_type
 from qwright.kernels.formats import FLOAT64
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
@@ -13,6 +13,7 @@ from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import is_never_negative
 from qwright.rewrite.quantizers import NOT_CONSTANT, mismatch, parameter_inputs
 from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rules.clamps import clamps_at_zero
 
 
 @rule(DQ, Fidelity.LOSSY)
@@ -43,12 +44,7 @@ def strip_qdq(dq: ir.Node, edit: Editor) -> Outcome:
     value = required(q)
     if edit.shapes[value].dtype != result_type:
         value = edit.op(dq, "Cast", value, to=int(result_type))
-    # Quantizers delete a Relu when the lowest code stands for 0.
-    clamps = (
-        one.code_range
-        and ((one.zero_point.astype(int) == one.code_range[0]) & (one.scale > 0)).all()
-    )
-    if clamps and not is_never_negative(required(q)):
+    if clamps_at_zero(one) and not is_never_negative(required(q)):
         value = edit.op(dq, "Relu", value)
     for mover, index in reversed(movers):
         value = edit.copy(mover, dq, [value, *mover.inputs[1:]]).outputs[index]
@@ -94,37 +90,3 @@ def _common_range(one: QuantParams, other: QuantParams) -> QuantParams | Decline
         return Declined("the two ranges have nothing in common")
     zero_point = np.clip(np.rint(codes[0] - low / float(scale)), *codes)
     return QuantParams(scale, np.array(int(zero_point), one.storage))
-
-
-@rule((Q, DQ), Fidelity.EXACT, changes_interface=True)
-def integer_io(node: ir.Node, edit: Editor) -> Outcome:
-    """Remove the Q at each input and the DQ at each output. The report gives their parameters."""
-    is_input = operator(node) == Q
-    value, main = required(node) if is_input else node.outputs[0], edit.model.graph
-    if value.graph is not main or not (
-        value.is_graph_input() if is_input else value.is_graph_output()
-    ):
-        return None
-    params = edit.params(node)
-    if params is None:
-        return NOT_CONSTANT
-    if params.storage.name not in ("int8", "uint8", "int16", "uint16"):
-        return Declined(f"runtimes do not take or give {params.storage} tensors")
-    if params.block_size:
-        return Declined("a caller can be given one scale or one for each channel, but not blocks")
-    if not is_input:
-        edit.give_codes(
-            node, QuantBoundary(str(value.name), False, params, arithmetic_type(node, params))
-        )
-        return None
-    precision = division_type(node, params, edit.opset)
-    twins = all(
-        (operator(q), index) == (Q, 0)
-        and not mismatch(node, q, edit)
-        and division_type(q, params, edit.opset) == precision
-        for q, index in value.uses()
-    )
-    if value.is_initializer() or value.is_graph_output() or not twins:
-        return Declined("the input is also used in float, or with other parameters")
-    edit.take_codes(value, QuantBoundary(str(value.name), True, params, precision))
-    return None

@@ -26,7 +26,7 @@ def fold_pad(node: ir.Node, edit: Editor) -> Outcome:
         return Declined("the operator finds its own pads from its input's size")
     own = (auto_pad == "NOTSET" and attribute(node, "pads")) or [0] * len(added)
     pads = [a + b for a, b in zip(own, added, strict=True)]
-    fill = attribute(pad, "value", 0.0) if operand(pad, 2) is None else scalar(operand(pad, 2))
+    fill = fill_of(pad)
     if node.op_type == "MaxPool":
         same_fill = fill == -math.inf or (fill == 0 and is_never_negative(required(pad)))
     else:
@@ -47,18 +47,33 @@ def fold_pad(node: ir.Node, edit: Editor) -> Outcome:
     return None
 
 
-def _spatial_pads(pad: ir.Node, edit: Editor) -> list[int] | None:
-    given, rank = integers(pad, 1, "pads"), edit.shapes[required(pad)].rank
-    if given is None or min(given, default=0) < 0:
-        return None
-    if operand(pad, 3) is None:
-        rank = len(given) // 2
-    axes = integers(pad, 3, default=range(rank or 0))
+def fill_of(pad: ir.Node) -> float | None:
+    return attribute(pad, "value", 0.0) if operand(pad, 2) is None else scalar(operand(pad, 2))
+
+
+def pads_of(pad: ir.Node, edit: Editor) -> list[int] | None:
+    """What a Pad adds before each axis and then after each, even if it lists only some axes."""
+    given = integers(pad, 1, "pads")
+    if given is None or operand(pad, 3) is None:
+        return given
+    axes, rank = integers(pad, 3), edit.shapes[required(pad)].rank
     if axes is None or rank is None:
         return None
-    before, after = [0] * rank, [0] * rank
-    for axis, start, end in zip(axes, given, given[len(axes) :], strict=False):
-        before[axis], after[axis] = start, end
+    pads = [0] * 2 * rank
+    for axis, begin, end in zip(axes, given, given[len(axes) :], strict=False):
+        pads[axis % rank], pads[axis % rank + rank] = begin, end
+    return pads
+
+
+def is_dilated(node: ir.Node) -> bool:
+    return any(step != 1 for step in attribute(node, "dilations", ()))
+
+
+def _spatial_pads(pad: ir.Node, edit: Editor) -> list[int] | None:
+    pads = pads_of(pad, edit)
+    if pads is None or min(pads, default=0) < 0:
+        return None
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     return None if any(before[:2] + after[:2]) else before[2:] + after[2:]
 
 
@@ -74,6 +89,6 @@ def _may_pool_the_border_alone(pool: ir.Node, x: ir.Value, pads: list[int], edit
 def _windows_stay_the_same(pool: ir.Node, pads: list[int]) -> bool:
     """Each window must keep at least one real element, and no index may be read."""
     kernel = list(attribute(pool, "kernel_shape")) * 2
-    dilated = any(step != 1 for step in attribute(pool, "dilations", ()))
-    plain = not (dilated or attribute(pool, "ceil_mode") or any(map(is_read, pool.outputs[1:])))
-    return plain and all(pad < size for pad, size in zip(pads, kernel, strict=True))
+    if is_dilated(pool) or attribute(pool, "ceil_mode") or any(map(is_read, pool.outputs[1:])):
+        return False
+    return all(pad < size for pad, size in zip(pads, kernel, strict=True))

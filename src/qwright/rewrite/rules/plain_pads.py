@@ -8,6 +8,7 @@ from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import integer_constant, integers
 from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rules.padding import is_dilated, pads_of
 
 _NO_FIXED_SHAPE = Declined("the shape is not fixed")
 _POOLS = ("AveragePool", "MaxPool")
@@ -25,7 +26,7 @@ def make_auto_pad_explicit(node: ir.Node, edit: Editor) -> Outcome:
         return _NO_FIXED_SHAPE
     if attribute(node, "output_shape"):
         return Declined("output_shape decides the pads")
-    if node.op_type in _POOLS and (_is_dilated(node) or attribute(node, "ceil_mode")):
+    if node.op_type in _POOLS and (is_dilated(node) or attribute(node, "ceil_mode")):
         return Declined("runtimes disagree on auto_pad beside dilations or ceil_mode")
     totals = [0] * len(kernel) if mode == "VALID" else _same_totals(node, shape[2:], kernel)
     if min(totals) < 0:
@@ -42,10 +43,6 @@ def _kernel(node: ir.Node, edit: Editor) -> list[int] | None:
         return list(attribute(node, "kernel_shape"))
     weight = edit.shapes[required(node, 1)].static_shape()
     return None if weight is None else list(weight[2:])
-
-
-def _is_dilated(node: ir.Node) -> bool:
-    return any(step != 1 for step in attribute(node, "dilations", ()))
 
 
 def _same_totals(node: ir.Node, sizes: tuple[int, ...], kernel: list[int]) -> list[int]:
@@ -70,7 +67,7 @@ def replace_ceil_mode(pool: ir.Node, edit: Editor) -> Outcome:
     x, kernel = required(pool), attribute(pool, "kernel_shape")
     if (shape := edit.shapes[x].static_shape()) is None:
         return _NO_FIXED_SHAPE
-    if _is_dilated(pool) or attribute(pool, "auto_pad", "NOTSET") != "NOTSET":
+    if is_dilated(pool) or attribute(pool, "auto_pad", "NOTSET") != "NOTSET":
         return Declined("runtimes disagree on ceil_mode beside dilations or auto_pad")
     if any(map(is_read, pool.outputs[1:])):
         return Declined("the indices are read")
@@ -104,12 +101,8 @@ def pad_every_axis(pad: ir.Node, edit: Editor) -> Outcome:
     """A Pad with a list of axes gets pads for all of them, on a target with fixed shapes."""
     if not edit.target.needs_fixed_shapes or operand(pad, 3) is None:
         return None
-    given, axes, rank = integers(pad, 1), integers(pad, 3), edit.shapes[required(pad)].rank
-    if given is None or axes is None or rank is None:
+    if (pads := pads_of(pad, edit)) is None:
         return Declined("the pads or the axes are not known before the model runs")
-    pads = [0] * 2 * rank
-    for axis, begin, end in zip(axes, given, given[len(axes) :], strict=False):
-        pads[axis % rank], pads[axis % rank + rank] = begin, end
     inputs = [required(pad), integer_constant(edit, pad, pads, "pads"), operand(pad, 2)]
     edit.replace(pad.outputs[0], edit.copy(pad, pad, list(filter(None, inputs))).outputs[0])
     return None

@@ -46,12 +46,16 @@ def sink_dequantize(node: ir.Node, edit: Editor) -> Outcome:
     if isinstance(params, Declined):
         return params
     moved = edit.copy(node, node, [required(dq), *node.inputs[1:]])
-    pairs = [
-        (old, new) for old, new in zip(node.outputs, moved.outputs, strict=False) if is_read(old)
-    ]
+    pairs = read_outputs(node, moved)
     for old, new in [(old, _like(dq, node, new, params, edit)) for old, new in pairs]:
         edit.replace(old, new)
     return None
+
+
+def read_outputs(node: ir.Node, twin: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """Each output that is read, with the same output of the node's copy."""
+    pairs = zip(node.outputs, twin.outputs, strict=False)
+    return [(old, new) for old, new in pairs if is_read(old)]
 
 
 def moves_a_weight(node: ir.Node) -> bool:

@@ -12,6 +12,8 @@ from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import either_order
 from qwright.rewrite.rule import Outcome, needs_opset, rule, runs_only_units
+from qwright.rewrite.rules.activations import GELU_CUBIC
+from qwright.rewrite.rules.clamps import clamps_at_zero
 from qwright.rewrite.rules.normalizations import first_reduced_axis
 from qwright.rewrite.through_pairs import (
     ARITHMETIC,
@@ -30,7 +32,7 @@ _GATED: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}  # x/2 + x/2 * curve
 _SLOPE = math.sqrt(2 / math.pi)
 _ARGUMENTS: dict[str, Polynomial] = {
     "Erf": {(1,): math.sqrt(0.5)},
-    "Tanh": {(1,): _SLOPE, (3,): _SLOPE * 0.044715},
+    "Tanh": {(1,): _SLOPE, (3,): _SLOPE * GELU_CUBIC},
 }
 
 
@@ -79,7 +81,9 @@ def _is_quantized(x: ir.Value, result: ir.Value, edit: Editor) -> bool:
 def fuse_quantized_layer_norm(node: ir.Node, edit: Editor) -> Outcome:
     """The parts of a layer norm on a quantized input, with gain and bias, become one node."""
     centring = maker(required(node), edit, "Sub")
-    if centring is None or not _is_quantized(x := required(centring), node.outputs[0], edit):
+    if centring is None or not _is_only_rounded(required(node), centring, edit):
+        return None
+    if not _is_quantized(x := required(centring), node.outputs[0], edit):
         return None
     mean = maker(required(centring, 1), edit, "ReduceMean")
     axis = first_reduced_axis(mean, edit) if mean and is_same(required(mean), x, edit) else None
@@ -109,7 +113,7 @@ def _epsilon(deviation: ir.Value, centring: ir.Node, axis: int, edit: Editor) ->
         if mean is None or first_reduced_axis(mean, edit) != axis:
             continue
         for centred in _terms(required(mean), edit):
-            is_centred = maker(centred, edit, "Sub") is centring
+            is_centred = _is_only_rounded(centred, centring, edit)
             if is_centred and polynomial(required(mean), [centred], edit) == {(2,): 1}:
                 return number(epsilon, edit)
     return None
@@ -122,5 +126,14 @@ def _applied_next(
     reader, index = sole_reader(node.outputs[0], op_type) or (None, 0)
     if reader is None or reader.graph is not node.graph:
         return None
+    if not _is_only_rounded(required(reader, index), node, edit):
+        return None
     array = real_constant(required(reader, 1 - index), edit)
     return (reader, array) if array is not None and array.shape == sizes else None
+
+
+def _is_only_rounded(value: ir.Value, node: ir.Node, edit: Editor) -> bool:
+    """Whether `value` is the node's signed result, behind no pair that rescales or is a Relu."""
+    dq = producer(value, DQ)
+    grid = None if dq is None else edit.params(dq)
+    return maker(value, edit, node.op_type) is node and (grid is None or not clamps_at_zero(grid))

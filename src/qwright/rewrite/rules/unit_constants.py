@@ -12,13 +12,12 @@ from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
 from qwright.rewrite.rule import Declined, Outcome, rule, runs_only_units
-from qwright.rewrite.rules.unit_weights import quantized_bias
+from qwright.rewrite.rules.unit_weights import HIGHEST_WEIGHT, quantized_bias
 from qwright.rewrite.through_pairs import real_constant
 
 _NORMS = ("LayerNormalization", "InstanceNormalization")
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
 _CENTRES = {"int8": 0, "uint8": 128}
-_HIGHEST_WEIGHT = 127
 _SAME_SCALE = 1e-5  # the rounding of a product of two scales is far less
 
 
@@ -49,7 +48,7 @@ def quantize_constant_operand(node: ir.Node, edit: Editor) -> Outcome:
     if not np.isfinite(array).all():
         return Declined("the constant is not finite")
     if node.op_type == "MatMul" and index == 1 and array.ndim == 2 and edit.opset >= 13:
-        grid = _symmetric(np.abs(array).max(axis=0) / _HIGHEST_WEIGHT, axis=1)
+        grid = _symmetric(np.abs(array).max(axis=0) / HIGHEST_WEIGHT, axis=1)
     else:  # a product's second factor has 8 bits at most
         is_factor = index == 1 and node.op_type in ("MatMul", *_NORMS)
         grid = _covering(array, np.dtype(f"{given.storage.kind}1") if is_factor else given.storage)
@@ -85,7 +84,7 @@ def centre_weight(node: ir.Node, edit: Editor) -> None:
     rows = np.moveaxis(codes, grid.axis, 0).reshape(grid.scale.size, -1)
     zero_point = grid.zero_point.astype(np.int16)
     reach = np.maximum(rows.max(axis=1) - zero_point, zero_point - rows.min(axis=1))
-    centred = _symmetric(np.abs(grid.scale) * np.maximum(reach / _HIGHEST_WEIGHT, 1), grid.axis)
+    centred = _symmetric(np.abs(grid.scale) * np.maximum(reach / HIGHEST_WEIGHT, 1), grid.axis)
     _store(node, 1, centred.quantize(grid.dequantize(codes)), centred, edit)
 
 

@@ -15,7 +15,7 @@ from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import NOT_CONSTANT, add_quantizer
 from qwright.rewrite.rule import Declined, Outcome, rule, runs_only_units
 
-_HIGHEST_WEIGHT = 127
+HIGHEST_WEIGHT = 127
 _HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
 
 
@@ -77,7 +77,7 @@ def _weight_grid(
     """Symmetric and per channel, and coarse enough that the bias fits int32."""
     axis = weight_channel_axis(node) if edit.opset >= 13 else None
     found = value_range(weight, axis=axis)
-    scale = np.maximum(found.high, -found.low).astype(FLOAT64) / _HIGHEST_WEIGHT
+    scale = np.maximum(found.high, -found.low).astype(FLOAT64) / HIGHEST_WEIGHT
     scale = np.where(scale > 0, scale, scale.max() or 1)  # any scale suits a channel of zeros
     if bias is not None:
         channels = np.broadcast_to(

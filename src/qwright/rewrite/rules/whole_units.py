@@ -7,9 +7,7 @@ from qwright.graph.operators import (
     DQ,
     RESHAPES,
     Q,
-    attribute,
     is_read,
-    operand,
     operator,
     producer,
     required,
@@ -18,10 +16,16 @@ from qwright.graph.qdq import arithmetic_type
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
-from qwright.rewrite.patterns import exceeds_rank, feeder, integer_constant, is_private, scalar
+from qwright.rewrite.patterns import exceeds_rank, feeder, integer_constant, is_private
 from qwright.rewrite.quantizers import NOT_CONSTANT, add_quantizer, mismatch
 from qwright.rewrite.rule import Declined, Outcome, rule
-from qwright.rewrite.rules.propagation import CROSSED, differs_on_codes, moves_a_weight
+from qwright.rewrite.rules.padding import fill_of
+from qwright.rewrite.rules.propagation import (
+    CROSSED,
+    differs_on_codes,
+    moves_a_weight,
+    read_outputs,
+)
 from qwright.rewrite.rules.qdq_pairs import changes_codes
 
 _ACTIVATION_CODES = ("int8", "uint8", "int16", "uint16")
@@ -40,7 +44,7 @@ def wrap_node_on_codes(node: ir.Node, edit: Editor) -> Outcome:
     twin = edit.copy(node, node, [real, *node.inputs[1:]])
     results = [
         (old, edit.copy(q, node, [new, *q.inputs[1:]]).outputs[0])
-        for old, new in _read_outputs(node, twin)
+        for old, new in read_outputs(node, twin)
     ]
     for old, new in results:
         edit.replace(old, new)
@@ -58,7 +62,7 @@ def requantize_moved_data(node: ir.Node, edit: Editor) -> Outcome:
     for value in node.inputs[1:] if node.op_type == "Concat" else ():
         if (other := producer(value, DQ)) is None or mismatch(dq, other, edit):
             return Declined("its inputs are not all on one grid")
-    if node.op_type == "Pad" and _fill(node) != 0:
+    if node.op_type == "Pad" and fill_of(node) != 0:
         return Declined("it pads with a value that may have no code")
     grid = _shared_grid(node, dq, required(node), edit)
     if isinstance(grid, Declined):
@@ -66,7 +70,7 @@ def requantize_moved_data(node: ir.Node, edit: Editor) -> Outcome:
     twin = edit.copy(node, node, node.inputs)
     results = [
         (old, add_quantizer(node, DQ, add_quantizer(node, Q, new, grid, edit), grid, edit))
-        for old, new in _read_outputs(node, twin)
+        for old, new in read_outputs(node, twin)
     ]
     for old, new in results:
         edit.replace(old, new)
@@ -142,11 +146,6 @@ def _shared_grid(
     return differs_on_codes(node, grid) or changes_codes(quantizer, quantizer, edit) or grid
 
 
-def _read_outputs(node: ir.Node, twin: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
-    pairs = zip(node.outputs, twin.outputs, strict=False)
-    return [(old, new) for old, new in pairs if is_read(old)]
-
-
 def _is_only_quantized(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(operator(n) == Q for n in value.consumers())
 
@@ -156,7 +155,3 @@ def _will_merge(node: ir.Node) -> bool:
     family = RESHAPES if node.op_type in RESHAPES else {"Transpose"}
     result = node.outputs[0]
     return node.op_type in family and is_private(result) and result.consumers()[0].op_type in family
-
-
-def _fill(pad: ir.Node) -> float | None:
-    return attribute(pad, "value", 0.0) if operand(pad, 2) is None else scalar(operand(pad, 2))
