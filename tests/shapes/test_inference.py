@@ -115,6 +115,32 @@ def test_a_transposed_convolution_that_cannot_be_padded_to_fit():
     assert_holds(model, feeds(model, {"S": 3}, {"S": 4}))
 
 
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_dilated_pool_that_is_padded_to_fit(pool):
+    body = f'y = {pool}<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x)'
+    model = graph(body, "float[1,2,7] x")
+    assert_holds(model, feeds(model, {}), resolved=False)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "limit", "resolved"),
+    [(14, 7, 31, False), (22, 11, 15, False), (14, 7, 30, True), (4, 2, 5, True)],
+)
+def test_an_aspect_ratio_that_rounds_a_half(height, width, limit, resolved):
+    body = 'y = Resize<keep_aspect_ratio_policy = "not_larger">(x, "", "", box)'
+    model = graph(body, f"float[{height},{width}] x", weights={"box": np.int64([limit, limit])})
+    assert_holds(model, feeds(model, {}), resolved=resolved)
+
+
+@pytest.mark.parametrize("axis", ["", "<axis = 0>"])
+def test_a_condition_that_is_longer_than_the_data(axis):
+    body, weights = f"y = Compress{axis}(x, keep)", {"keep": np.array([1, 0, 1, 1], bool)}
+    model = graph(body, "float[2] x", weights=weights)
+    assert_holds(model, feeds(model, {}))
+    open_ended = qwright.infer_shapes(graph(body, "float[S] x", weights=weights)).report.shapes
+    assert [found.text for found in open_ended.assumptions] == ["S is at least 4"]
+
+
 def test_an_empty_cache():
     model = graph(
         "all = Concat<axis = 0>(past, x) p = Shape<end = 1>(past) y = Slice(all, p, end)",

@@ -1,11 +1,9 @@
 """The values of small tensors through arithmetic, comparisons and casts."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -42,17 +40,6 @@ def values_of(fact: Fact) -> Array:
     if not carries_values(fact.dtype, fact.shape):
         raise Unknown
     return np.full(fact.static_shape() or (), None, object)
-
-
-def scaled_size(size: Size, factor: float) -> Size | None:
-    """`floor(size * factor)` as float32 computes it, where that is the same for every size."""
-    if isinstance(size, int):
-        return math.floor(np.float32(size) * np.float32(factor))
-    simple = Fraction(factor).limit_denominator(4096)
-    # A factor just under its fraction may put a whole product on the integer below.
-    if np.float32(float(simple)) != np.float32(factor) or factor < simple * (1 - 2**-25):
-        return None
-    return size * simple.numerator // simple.denominator
 
 
 def _each(function: Callable[..., Any], result: Fact, *arrays: Array) -> Array:

@@ -8,7 +8,6 @@ from onnx_ir import DataType
 from qwright.shapes.call import Call, Contradiction, Unknown
 from qwright.shapes.dim import Size, at_most, ceil_divide, maximum, minimum, product
 from qwright.shapes.facts import Fact, Shape
-from qwright.shapes.operators.arithmetic import values_of
 from qwright.shapes.registry import (
     Output,
     Outputs,
@@ -148,7 +147,7 @@ def top_k(call: Call) -> Outputs:
 
 
 def _count_of_true(fact: Fact) -> int | None:
-    items = list(values_of(fact).flat) if fact.may_have_values else [None]
+    items = [None] if fact.values is None else list(fact.values.flat)
     return sum(map(bool, items)) if all(isinstance(i, int | float) for i in items) else None
 
 
@@ -160,12 +159,23 @@ def non_zero(call: Call) -> Output:
 
 @infers("Compress")
 def compress(call: Call) -> Output:
-    count, axis = _count_of_true(call[1]), call.attribute("axis")
+    axis = call.attribute("axis")
     if axis is None:
-        return (count,)
-    sizes: list[Size | None] = list(call.shape())
-    sizes[call.axis(axis, len(sizes))] = count
-    return tuple(sizes)
+        return (None if call[0].shape is None else _count_kept(call, product(call.shape())),)
+    sizes, axis = call.shape(), call.axis(axis, len(call.shape()))
+    return (*sizes[:axis], _count_kept(call, sizes[axis]), *sizes[axis + 1 :])
+
+
+def _count_kept(call: Call, size: Size) -> Size | None:
+    """ONNX Runtime ignores the part of a condition that lies past the end of the data."""
+    if (count := _count_of_true(call[1])) is None:
+        return None
+    condition = call.items(1)
+    if isinstance(size, int):
+        return sum(map(bool, condition[:size]))
+    if at_most(len(condition), size):
+        return count
+    return call.assuming(f"{size} is at least {len(condition)}", count)
 
 
 @infers("Unique")

@@ -82,8 +82,7 @@ def _projected(call: Call, columns: Size | None) -> Output:
     return (*leading, columns)
 
 
-@infers_contrib("MatMulNBits MatMulNBitsQLoRA MatMulPacked")
-@infers_contrib("MatMulNBitsMlp")
+@infers_contrib("MatMulNBits MatMulNBitsMlp MatMulNBitsQLoRA MatMulPacked")
 def packed_matmul(call: Call) -> Outputs:
     return [_projected(call, call.attribute("N")), call.shape()]
 

@@ -1,11 +1,14 @@
 """Operators that sample an image or a signal on another grid."""
 
 import math
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from qwright.shapes.call import Call, Contradiction, Unknown
 from qwright.shapes.dim import Size
-from qwright.shapes.operators.arithmetic import scaled_size
 from qwright.shapes.registry import Output, infers, infers_contrib
 
 
@@ -35,7 +38,16 @@ def resize(call: Call) -> Output:
 
 
 def _scaled(size: Size, factor: Any) -> Size | None:
-    return scaled_size(size, factor) if isinstance(factor, float) else None
+    """`floor(size * factor)` as float32 computes it, where that is the same for every size."""
+    if not isinstance(factor, float):
+        return None
+    if isinstance(size, int):
+        return math.floor(np.float32(size) * np.float32(factor))
+    simple = Fraction(factor).limit_denominator(4096)
+    # A factor just under its fraction may put a whole product on the integer below.
+    if np.float32(float(simple)) != np.float32(factor) or factor < simple * (1 - 2**-25):
+        return None
+    return size * simple.numerator // simple.denominator
 
 
 def _keeping_aspect(policy: str, old: list[Any], wanted: list[Any]) -> list[Size | None]:
@@ -43,9 +55,15 @@ def _keeping_aspect(policy: str, old: list[Any], wanted: list[Any]) -> list[Size
         return wanted
     if not all(isinstance(size, int) for size in old + wanted):
         return [None] * len(old)
-    factors = [new / size for new, size in zip(wanted, old, strict=True)]
-    factor = min(factors) if policy == "not_larger" else max(factors)
-    return [math.floor(factor * size + 0.5) for size in old]
+    choose = min if policy == "not_larger" else max
+
+    def resized(real: Callable[[int], Any]) -> list[int]:
+        factor = choose(real(new) / real(size) for new, size in zip(wanted, old, strict=True))
+        return [math.floor(float(factor * real(size)) + 0.5) for size in old]
+
+    # Beside a half, the runtime's float32 may round another way than the spec.
+    pairs = zip(resized(Fraction), resized(np.float32), strict=True)
+    return [exact if exact == narrow else None for exact, narrow in pairs]
 
 
 @infers("CenterCropPad")

@@ -111,6 +111,8 @@ def transposed_convolution(call: Call) -> Output:
 def pool(call: Call) -> Outputs:
     kernel = call.attribute("kernel_shape")
     image = _Image(call, len(kernel) + 2)
+    if _is_padded_to_fit(call) and any(step != 1 for step in call.attribute("dilations", ())):
+        raise Unknown("runtimes disagree on auto_pad beside dilations")
     return [image.resized(image.channels, _slid(call, image.spatial, kernel))] * 2
 
 
