@@ -13,7 +13,7 @@ from tests.quantization.halves import (
     types,
     why,
 )
-from tests.support import fired, random_feed, run, sqnr, trap
+from tests.support import fired, parse, random_feed, run, sqnr, trap
 
 X = np.random.default_rng(1).standard_normal((4, 8)).astype(np.float32)
 
@@ -218,3 +218,18 @@ def test_a_constant_that_shows_elsewhere_is_not_clamped():
     result = assert_close(model, {"x": X, "hide": HIDDEN})
     assert "clamp-mask" not in fired(result)
     assert types(result, "Where") == [F32]
+
+
+def test_the_angle_of_a_faint_vector_stays_a_number():
+    model = parse("""g (float[4,2] x) => (float[4,1] y) {
+        s = Sin(x)  a, b = Split<axis = 1, num_outputs = 2>(s)
+        q = Div(a, b)  t = Atan(q)  u = Tanh(t)  v = Exp(u)  y = Erf(v)
+    }""")
+    result, feed = convert(model), {"x": np.full((4, 2), 1e-9, "f")}
+    assert "arctangent" in why(result)
+    np.testing.assert_allclose(run_truly(result, feed)["y"], run(model, feed)["y"], rtol=1e-2)
+
+
+def test_an_arctangent_of_a_scaled_value_is_converted():
+    model = between_products("q = Div(h, two) r = Atan(q)", "float two = {2}")
+    assert types(assert_close(model), "Div") == [F16]

@@ -26,6 +26,7 @@ RANGE = "its values may lie outside the range of {half}"
 SQUARES = "a sum of squares or exponentials may overflow {half}"
 EPSILON = "its epsilon is too small for {half}"
 POSITIONS = "it counts positions, which {half} holds only up to {whole:,}"
+DIRECTION = "in {half}, both sides of an arctangent's quotient could become 0, and give NaN"
 CONSTANT = "one of its constants lies outside the range of {half}"
 
 
@@ -65,6 +66,8 @@ class Hazards:
                     self.values |= dict.fromkeys(results, reason)
             if operator(node) in ("Sin", "Cos"):
                 self._protect_phase(required(node))
+            if operator(node) == "Atan" and (quotient := producer(required(node), "Div")):
+                self._protect_direction(quotient)
 
     def _enter(self, node: ir.Node, body: ir.Graph) -> None:
         for outer, inner in zip(node.inputs, body.inputs, strict=False):
@@ -194,6 +197,15 @@ class Hazards:
             chain += sources
         if chain[-1].graph is self._main and len(chain) > 1:
             self.values |= dict.fromkeys(chain, POSITIONS)
+
+    def _protect_direction(self, quotient: ir.Node) -> None:
+        """A spelled-out atan2. A transform of rounded samples often cancels to exactly 0."""
+        if any(value not in self._wiring.writer for value in quotient.inputs):
+            return
+        for value in quotient.inputs:
+            self.values.setdefault(value, DIRECTION)
+            while step := producer(value, "STFT", "DFT", "Pad", *MOVES_DATA):
+                self.values.setdefault(value := required(step), DIRECTION)
 
 
 def _peak(tensor: ir.TensorProtocol) -> float:
