@@ -176,3 +176,16 @@ def test_a_layer_that_clips_what_another_made_too_loud_is_not_first(tmp_path):
     )
     assert layer(found, "clips").own_db < layer(found, "loud").own_db
     assert [found.layers[index].node for index in found.worst] == ["loud", "clips"]
+
+
+@pytest.mark.parametrize(("factor", "first"), [(2, "faint"), (1.03, "main")])
+def test_a_broken_layer_leads_though_another_does_more_harm(factor, first, tmp_path):
+    model = parse(
+        """g (float[N,32] x0) => (float[N,32] y) {
+            [faint] a = Mul(x0, k)  [main] b = Mul(x0, m)  y = Add(a, b)
+        }""",
+        weights={"k": np.float32(5e-3), "m": np.float32(1)},
+    )
+    found = analyze(model, scaled(model, k=factor, m=1.01), models.rows(), tmp_path)
+    assert worst(found).node == first
+    assert found.keep == "^main$"

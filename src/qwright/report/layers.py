@@ -35,7 +35,7 @@ class LayerError:
 @dataclass
 class LayerReport:
     layers: list[LayerError]  # in the order in which they run
-    worst: list[int]  # indices into `layers`, the most harmful first
+    worst: list[int]  # indices into `layers`, a plainly broken one first, then by harm
     unmatched: int  # float tensors of the original that have no twin
     samples: int
     histograms: list[TensorHistogram] = field(default_factory=list)  # the worst first

@@ -25,6 +25,9 @@ from qwright.verification.layers.vetting import next_twins
 
 _FLOAT_ROUNDING_DB = 100  # a layer with less error of its own adds none worth the name
 _SUSPECTS, _SAMPLES_FOR_HARM = 24, 4  # each pair of which costs a run of the original
+_OUT_OF_LINE_DB = 6  # more own error than any other layer has
+_BROKEN_DB = 20  # which 8 bits, rightly used, stay above
+_HARMLESS_DB = 20  # less harm than the most harmful layer does
 _HISTOGRAMS = 6
 _ONLY_MOVES = MOVES_DATA | {"Concat", "If"}
 
@@ -68,6 +71,9 @@ def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> LayerReport:
     noisy.sort(
         key=lambda name: (name not in harm, layers[name].noise.undoes_inherited, harm.get(name, 0))
     )
+    most_harmful = noisy[:1]
+    broken = _out_of_line(layers, harm)
+    noisy.sort(key=lambda name: name != broken)
     listed = [
         name
         for name, node in nodes.items()
@@ -85,8 +91,17 @@ def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> LayerReport:
                 histograms(pair, map(layers.__getitem__, noisy), twins, samples), _HISTOGRAMS
             )
         ),
-        patterns.of(_to_keep(layers[noisy[0]], twins, nodes)) if noisy else None,
+        patterns.of(_to_keep(layers[most_harmful[0]], twins, nodes)) if noisy else None,
     )
+
+
+def _out_of_line(layers: Mapping[str, Layer], harm: Mapping[str, float]) -> str | None:
+    """A layer that is plainly broken, though a sensitive one may do the outputs more harm."""
+    own = {name: layers[name].own_db for name in harm if not layers[name].noise.undoes_inherited}
+    match sorted(own, key=own.__getitem__):
+        case [first, second, *_] if own[first] < min(own[second] - _OUT_OF_LINE_DB, _BROKEN_DB):
+            return first if harm[first] < min(harm.values()) + _HARMLESS_DB else None
+    return None
 
 
 def _record(layer: Layer, node: ir.Node, output_db: float | None, keep: str) -> LayerError:
