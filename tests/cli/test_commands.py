@@ -158,6 +158,9 @@ def test_a_crowded_report_fits_a_screen(capsys, monkeypatch):
     assert screen.count("more (-v shows all)") == 6
     print_report(report, verbose=True)
     assert capsys.readouterr().out.count("item29") == 6
+    monkeypatch.delenv("LINES")  # a pipe has no height
+    print_report(report, verbose=False)
+    assert "warning: item3" in capsys.readouterr().out
 
 
 def test_help_imports_nothing_heavy_and_telemetry_is_off(monkeypatch):

@@ -94,3 +94,14 @@ def test_a_wrong_or_missing_tokenizer(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(qwright.InputError, match=r'pip install "\.\[text\]"'):
         read(IDS, "a")
+
+
+def test_compare_pads_text_to_the_length_that_the_second_model_fixes(read, tmp_path):
+    (tmp_path / "d.txt").write_text("a b")
+    a, b = (
+        parse(f"g (int64[{dims}] input_ids) => (float[{dims}] y) {{ y = Cast<to = 1>(input_ids) }}")
+        for dims in ("n, s", "1, 6")
+    )
+    report = qwright.compare(a, b, data=tmp_path / "d.txt", tokenizer=str(tmp_path))
+    assert report.verification.status == "measured"
+    assert report.verification.outputs[0].identical

@@ -101,3 +101,36 @@ def test_compare_says_what_it_measured(b, status, why):
 def test_compare_refuses_unrelated_models(b):
     with pytest.raises(InputError, match="differ"):
         qwright.compare(unary("y = Neg(x)"), b)
+
+
+def test_a_random_output_must_stay_finite():
+    body = "m = MatMul(x, w) f = MatMul(m, w) r = RandomNormalLike(x) y = Add(f, r)"
+    model = parse(f"g (float[N,16] x) => (float[N,16] y) {{ {body} }}", weights={"w": 100 * W})
+    with pytest.raises(VerificationError, match=r"became NaN or infinite\. Give --data"):
+        qwright.quantize(model, to="fp16")
+    report = qwright.quantize(model, to="fp16", data=DATA).report
+    assert report.verification.status == "unchecked"
+    assert not any("was measured" in note for note in report.notes)
+    with pytest.raises(VerificationError, match=r"is random.*Leave out --min-sqnr"):
+        qwright.quantize(model, min_sqnr=20)
+
+
+def test_float16_is_tried_on_the_special_tokens():
+    table = np.ones((30_000, 16), "f")
+    table[1] = 1000  # the end of a text
+    graph = "g (int64[N,S] ids) => (float[N,S,16] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    model = parse(graph, weights={"table": table, "w": np.full((16, 16), 8, "f")})
+    with pytest.raises(VerificationError, match=r"'y' overflows.*special tokens.*Give --data"):
+        qwright.quantize(model, to="fp16")
+    feed = {"ids": np.array([[7, 1]])}
+    assert run(qwright.quantize(model, to="fp16", data=feed), feed)["y"].max() == 128_000
+
+
+def test_float_nodes_must_fit_the_npus_float16():
+    model = unary("s = Mul(x, x) y = Sqrt(s)", "float[1,4] x", "float[1,4] y")
+    quiet, loud = ({"x": np.full((1, 4), x, "f")} for x in (300, 400))
+    assert not qwright.optimize(model, target="qnn", data=quiet).report.warnings
+    with pytest.raises(VerificationError, match=r"1 node would overflow there: .* 1.6e\+05"):
+        qwright.optimize(model, target="qnn", data=loud)
+    as_codes = qwright.quantize(model, target="qnn", data=loud)
+    assert as_codes.report.verification.status == "measured"

@@ -1,5 +1,6 @@
 """The report on one screen."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -35,7 +36,8 @@ def print_report(report: Report, *, verbose: bool) -> None:
         for rows in range(_ROWS, 1, -1)
         if len(out.render_lines(Group(*_parts(report, rows)))) < max(out.height, 24)
     )
-    for part in _parts(report, None if verbose else next(fitting, 1)):
+    rows = next(fitting, 1) if out.is_terminal or "LINES" in os.environ else _ROWS  # a log has room
+    for part in _parts(report, None if verbose else rows):
         out.print(part, soft_wrap=isinstance(part, Text | str))
 
 

@@ -1,16 +1,22 @@
 """`check`: what a model holds, what will run where, and why."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
+from qwright.graph.boundary import across
 from qwright.graph.load import ModelLike
 from qwright.graph.save import Draft
-from qwright.pipeline.job import start
+from qwright.pipeline.job import Job, start
 from qwright.report import CheckReport, Problem, Report, Status, Verification, counted, progress
 from qwright.report.problems import GRAVE, check_warnings, described, fallen
+from qwright.runtime.session import RunError
 from qwright.shapes import annotate
 from qwright.targets import Target, target_named
 from qwright.verification.checking import check_model
+from qwright.verification.overflow import overflows
+
+_WATCHED_SAMPLES = 8
 
 
 def check(
@@ -49,7 +55,9 @@ def _accusation(subject: str, problem: Problem, target: Target) -> str:
     return f"{subject} {outcome} on {target.name} ({described(problem)})"
 
 
-def check_result(draft: Draft, target: Target, report: Report, *, decides: bool) -> str | None:
+def check_result(
+    job: Job, draft: Draft, target: Target, report: Report, *, decides: bool
+) -> str | None:
     """Add the check of a result to its report. Returns the way out, if that fails it.
 
     The table `decides` unless verification is off, or the real back end will judge. A fault that
@@ -61,7 +69,37 @@ def check_result(draft: Draft, target: Target, report: Report, *, decides: bool)
     report.warnings += check_warnings(found, target.name)
     grave = [p for p in found.findings if p.effect in GRAVE and not p.everywhere]
     record = report.verification
-    if not (grave and decides) or record.failure is not None:
+    if not decides or record.failure is not None:
         return None
+    if not grave:
+        return _judge_overflow(job, draft, target, report)
     record.status, record.failure = Status.FAILED, _accusation("the result", grave[0], target)
     return f"Write it with --no-verify, and `qwright check --target {target.name}` lists the nodes."
+
+
+def _judge_overflow(job: Job, draft: Draft, target: Target, report: Report) -> str | None:
+    """Only the user's data can fail a result: generated inputs may be unlike any real one."""
+    assert report.check is not None
+    reference, largest = job.latest_reference, target.largest_float
+    if reference is None or largest is None:
+        return None
+    feeds = list(itertools.islice(reference.feeds, _WATCHED_SAMPLES if reference.on_data else 2))
+    feeds += filter(None, [reference.special])
+    on_cpu = {node for problem in report.check.fallbacks for node in problem.nodes}
+    converted = (across(feed, draft.boundaries, inputs=True) for feed in feeds)
+    try:
+        found = overflows(draft.skeleton, largest, on_cpu, converted, job.scratch) if feeds else []
+    except RunError:  # which is for verification to report
+        return None
+    if not found:
+        return None
+    how = (
+        f"{target.name} computes float nodes in float16, and {counted(len(found), 'node')} would"
+        f" overflow there: '{found[0].node}' reaches {found[0].peak:.3g}"
+    )
+    way_out = "With --verify-on target, the real back end decides."
+    if not reference.on_data:
+        report.warnings.append(f"On generated inputs: {how}. {way_out}")
+        return None
+    report.verification.status, report.verification.failure = Status.FAILED, how
+    return f"Keep its values under {largest:,.0f}, or choose another target. {way_out}"

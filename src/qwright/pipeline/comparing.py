@@ -48,9 +48,10 @@ def compare(
     """
     backend = Deployment.of(target_named(target), verify_on).backend
     options = DataOptions(tokenizer, preprocessor, mean, std)
-    with start(a, None, data, options=options) as first, start(b, None, None) as second:
+    with start(a, None, None) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
         _adopt_fixed_sizes(first.model, second.model)
+        first.read(data, options)
         reference = first.reference(optimized=True, inputs_for=first.model)
         _leave_out_what_differs(first, second)
         report = Report(
@@ -113,12 +114,12 @@ def _compare_on(backend: Backend, reference: Reference, second: Job, report: Rep
 
 
 def _measure(first: Job, second: Job, report: Report) -> Measurement:
+    reference = first.reference(optimized=True)
     if narrows(first.source.skeleton, second.source.skeleton):
         session = scratch_session(rounding_twin(second.source.skeleton), second.scratch)
-        report.notes.append(TRUE_HALVES_NOTE)
+        report.notes += [TRUE_HALVES_NOTE] * bool(reference.names)
     else:
         session = Session(second.original, optimized=True)
-    reference = first.reference(optimized=True)
     return reference.measure(lambda feed: session.run(_retyped(feed, second.model)))
 
 
@@ -135,7 +136,7 @@ def _require_common_interface(a: ir.Model, b: ir.Model) -> None:
 
 
 def _adopt_fixed_sizes(a: ir.Model, b: ir.Model) -> None:
-    """Generated inputs must suit both models, and the second may fix what the first leaves open."""
+    """Samples must suit both models, and the second may fix what the first leaves open."""
     shapes = {value.name: value.shape for value in b.graph.inputs}
     for value in a.graph.inputs:
         own, other = value.shape, shapes.get(value.name)

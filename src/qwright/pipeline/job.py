@@ -30,6 +30,7 @@ from qwright.report import (
     VerificationError,
     progress,
 )
+from qwright.runtime.backends import BACKENDS
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data
 from qwright.runtime.generate import Generator
 from qwright.runtime.session import Feed, RunError
@@ -60,6 +61,11 @@ class Job:
     def load(self) -> ir.Model:
         """Another copy of the model as it was before any edit."""
         return _load(self.source, self.dim, self.opset)
+
+    def read(self, data: DataLike | None, options: DataOptions | None) -> None:
+        """Fit the samples to the model's inputs as they are now."""
+        if data is not None:
+            self.data = read_data(data, self.model, _beside(self.source, options))
 
     def from_here(self) -> "Job":
         """A job whose original is the model as it is now."""
@@ -105,6 +111,10 @@ class Job:
             if not self._references[optimized].loads:
                 annotate(self.load())  # raises if the fault is the model's, not this machine's
         return self._references[optimized]
+
+    @property
+    def latest_reference(self) -> Reference | None:
+        return next(reversed(self._references.values()), None)
 
     def verify(self, draft: Draft, promise: Fidelity, min_sqnr: float | None = None) -> Verdict:
         if self.converts_opset and promise is Fidelity.EXACT:  # another opset has other kernels
@@ -172,7 +182,8 @@ class Job:
         if reference.causal or report.before.bytes <= TIMED_UP_TO:
             loaders = lambda: (runner(self.original), dict), result
             time_both(report, reference, loaders, [reference.decoder] * 2, seconds=1)
-            report.warnings += slowdown_warnings(report)
+            if report.target not in BACKENDS:  # whose speed the CPU's does not foretell
+                report.warnings += slowdown_warnings(report)
 
     def deliver(self, draft: Draft, report: Report, way_out: str = "") -> Result:
         if (failure := report.verification.failure) is not None:
@@ -202,15 +213,9 @@ def start(
         if destination is not None:
             check_destination(destination, source)
         loaded = _load(source, dim or {}, opset)
-        yield Job(
-            source,
-            loaded,
-            destination,
-            scratch,
-            None if data is None else read_data(data, loaded, _beside(source, options)),
-            dim or {},
-            opset,
-        )
+        job = Job(source, loaded, destination, scratch, None, dim or {}, opset)
+        job.read(data, options)
+        yield job
 
 
 def _beside(source: Source, options: DataOptions | None) -> DataOptions:

@@ -114,5 +114,5 @@ def optimize(
             option = "leave out --allow" if culprit in names(allow) else "use --skip"
             way_out = f"The first rule to break it was {culprit}: {option} {culprit}."
         decides = verify and not deployment.verifies
-        way_out = check_result(draft, chosen, report, decides=decides) or way_out
+        way_out = check_result(job, draft, chosen, report, decides=decides) or way_out
         return job.deliver(deployment.finish(job, draft, report), report, way_out)

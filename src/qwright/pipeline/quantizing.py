@@ -23,7 +23,7 @@ from qwright.quantization.workers import using
 from qwright.report import Fidelity, Report, SearchReport, Status, counted
 from qwright.runtime.data import Data, DataLike, DataOptions
 from qwright.targets import target_named
-from qwright.verification.verify import NO_FLOOR
+from qwright.verification.verify import NO_FLOOR, OVERFLOWS
 
 _RANKING_SAMPLES = 8
 
@@ -114,7 +114,7 @@ def quantize(
             report.verification.status, report.verification.failure = Status.FAILED, failure
         way_out = _way_out(conversion.settings, goal, report)
         decides = verify and not deployment.verifies
-        way_out = check_result(draft, chosen, report, decides=decides) or way_out
+        way_out = check_result(job, draft, chosen, report, decides=decides) or way_out
         return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
 
 
@@ -134,10 +134,17 @@ def _search(
 def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
     if goal.max_bytes is not None and report.after.bytes > goal.max_bytes:
         return "Give a larger --max-size, or a narrower format with --to."
+    record = report.verification
+    overflows = OVERFLOWS in str(record.failure) or any(e.new_non_finite for e in record.outputs)
+    if overflows and settings.half is not None and not settings.has_data:
+        return "Give --data, which finds the tensors that overflow and keeps them in float32."
+    if record.unchecked:  # --min-sqnr needs a figure for every output
+        without = "Leave out --min-sqnr. " * (goal.min_sqnr is not None)
+        return f"{without}--keep leaves chosen layers in float."
     if report.search is not None and goal.has_bar:
         way_out = way_out_of(report.search)
     else:
-        way_out = "Give --min-sqnr, which leaves sensitive layers in float until it is met."
+        way_out = "Give --min-sqnr DB, which leaves sensitive layers in float until it is met."
     if not settings.has_data:
         way_out += " With --data, a model is more accurate."
     return way_out

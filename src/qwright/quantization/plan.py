@@ -106,7 +106,8 @@ class Plan:
         groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
         for choice in self.choices:
             if reason := choice.refusal or choice.why_float:
-                groups[choice.name, reason].append(choice.layer)
+                # A layer that does get `int8-weight` is declined only its integer arithmetic.
+                groups[choice.name if choice.refusal else "int8", reason].append(choice.layer)
         ordered = sorted(groups.items(), key=lambda group: -_bytes(group[1]))
         return [Decline(*key, [label(layer.node) for layer in layers]) for key, layers in ordered]
 

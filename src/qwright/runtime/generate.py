@@ -23,6 +23,8 @@ _EMBEDDING_LAYERS = (
     f"{MICROSOFT}.QEmbedLayerNormalization",
 )
 _PLAIN, _POSITIVE, _WIDE = (0, 1), 2, 3  # what each sample's floats are like
+_SPECIAL_IDS = (1, 2, -1, 0, 3, -2)  # the likeliest to end a text first
+_FEWEST_WORDS = 256  # a shorter table has no rows that random ids would miss for long
 
 
 class Generator:
@@ -96,6 +98,23 @@ class Generator:
             array = rng.integers(2, size=shape) + (math.prod(shape) == 1)
         tensor = np.asarray(array).astype(dtype.numpy(), order="C", copy=False)
         return [tensor, tensor.copy()] if isinstance(value.type, ir.SequenceType) else tensor
+
+
+def with_special_tokens(model: ir.Model, feed: Feed) -> Feed | None:
+    """Vocabularies keep their markers at either end, where random ids seldom fall.
+
+    Those few tokens often have by far the loudest activations.
+    """
+    changed = {}
+    for value in required_inputs(model):
+        name, bound = str(value.name), index_bound(value) or 0
+        if bound < _FEWEST_WORDS or is_mask(value) or "position" in name.lower():
+            continue
+        if (ids := np.array(feed[name])).ndim:
+            special = (np.array(_SPECIAL_IDS) % bound)[: ids.shape[-1]]
+            ids[..., ids.shape[-1] - len(special) :] = special[::-1]
+            changed[name] = ids
+    return {**feed, **changed} if changed else None
 
 
 def _element_type(value: ir.Value) -> ir.DataType:

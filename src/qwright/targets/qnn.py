@@ -202,6 +202,7 @@ QNN = Target(
     operators=_ELEMENTWISE | _LAYERS | _POOLS_AND_REDUCTIONS | _MOVES | _OUTSIDE_UNITS,
     limits=EVERY_OPERATOR,
     partitions=True,
+    largest_float=131_008,  # its float16 has no infinity, and so one more exponent
     needs_fixed_shapes=True,
     quantizes_every_tensor=True,
     takes_contrib_quantizers=True,

@@ -42,6 +42,9 @@ class Target:
     largest_buffer: int | None = None
     # Its float16 products round their running sum, and lose too much past this many terms.
     longest_half_sum: int | None = None
+    # It computes float32 nodes in float16, which the CPU's check does not imitate. Values
+    # saturate at this.
+    largest_float: float | None = None
     # It multiplies no integers, so int8 can only mean blocked weights.
     quantizes_only_weights: bool = False
     # `quantize` applies the rules first, at an opset in which norms fuse.

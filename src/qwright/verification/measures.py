@@ -116,6 +116,12 @@ class Meter:
         )
 
 
+def has_non_finite(value: Any) -> bool:
+    return (
+        isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).all()
+    )
+
+
 def _dot(a: Array, b: Array) -> float:
     """Not through BLAS, whose threads would fight the runtime's for the cores."""
     return float(np.einsum("i,i", a, b))

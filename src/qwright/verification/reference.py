@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.randomness import random_values
@@ -15,10 +16,10 @@ from qwright.graph.walk import label
 from qwright.report import InputError, PredictionError, Status, Verification, progress
 from qwright.runtime.data import Data
 from qwright.runtime.decoder import Decoder
-from qwright.runtime.generate import Generator
+from qwright.runtime.generate import Generator, with_special_tokens
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.verification.language import PredictionMeter, is_causal
-from qwright.verification.measures import Meter
+from qwright.verification.measures import Meter, has_non_finite
 from qwright.verification.room import extrapolated_bytes, require_room
 
 
@@ -44,6 +45,8 @@ class Reference:
         self._spool = scratch / f"reference-{optimized}"
         drawn_by = random_values(model)
         self.names = [str(value.name) for value in model.graph.outputs if value not in drawn_by]
+        self._random = [str(value.name) for value in model.graph.outputs if value in drawn_by]
+        self.special: Feed | None = None  # a generated sample that is run only to look for NaN
         for value in model.graph.outputs:
             if (node := drawn_by.get(value)) is not None:
                 self.unchecked.append(
@@ -53,6 +56,7 @@ class Reference:
             # A cache of random numbers magnifies a lossy change's error beyond any on real text.
             generator = Generator(model, empty_cache=optimized and self.decoder is not None)
             self._record(generator.samples(stress=not optimized))
+            self.special = with_special_tokens(model, self.feeds[0]) if self.feeds else None
         else:
             self._record([feed] for feed in data.feeds)
 
@@ -117,8 +121,12 @@ class Reference:
                 yield pickle.load(spool)
 
     def measure(self, run: Callable[[Feed], dict[str, Any]]) -> Measurement:
-        """The error of each output that `run` shares with the original and that is not random."""
+        """The error of each output that `run` shares with the original and that is not random.
+
+        After a lossy change, a random one gets a meter too if it is no longer finite.
+        """
         meters: dict[str, Meter] = {}
+        broken: dict[str, Meter] = {}
         decoder, outputs = self.decoder, self.outputs()
         predictions = decoder and PredictionMeter(
             decoder, with_perplexity=self.on_data and bool(self.causal)
@@ -130,10 +138,15 @@ class Reference:
                     meters.setdefault(name, Meter(name)).add(expected[name], found[name])
                     if decoder and predictions and name == decoder.logits:
                         predictions.add(feed, expected[name], found[name])
+            for name in self._random * self.optimized:
+                if has_non_finite(found.get(name)) and not has_non_finite(expected[name]):
+                    finite = np.nan_to_num(found[name], posinf=0, neginf=0)
+                    broken.setdefault(name, Meter(name)).add(finite, found[name])
 
         for feed in self.feeds:  # a sample's logits are big, and none outlives its turn
             add(feed, run(feed), next(outputs))
-        return Measurement(list(meters.values()), predictions.error() if predictions else None)
+        language = predictions.error() if predictions else None
+        return Measurement([*meters.values(), *broken.values()], language)
 
     def record_of(self, measured: Measurement, complete: Status) -> Verification:
         """Only a result of which every output was judged gets the status `complete`."""

@@ -1,5 +1,6 @@
 """Hold a result to the promise of the changes that made it."""
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from qwright.runtime.emulation import (
 )
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
-from qwright.verification.measures import Meter
+from qwright.verification.measures import Meter, has_non_finite
 from qwright.verification.on_backend import measure_on
 from qwright.verification.reference import Measurement, Reference
 from qwright.verification.rewritten import judge_rewritten
@@ -29,6 +30,7 @@ from qwright.verification.structure import check_structure
 LOW_SQNR_DB = 10.0
 NO_FLOOR = -math.inf  # as `min_sqnr`, where the user's own metric has judged
 HIGH_KL_NATS = 1.0
+OVERFLOWS = "overflows to NaN or infinity"
 _FAULTY_KERNEL = 10  # times the noise
 _FLOAT16_NOTE = (
     "ONNX Runtime computes float16 in float32 and rounds only between some nodes, so an exact"
@@ -124,9 +126,12 @@ class Verifier:
             if not uses_bfloat16(draft.skeleton):
                 raise
             verdict.notes.append(f"ONNX Runtime's CPU provider cannot run the result: {error}.")
-        rounded = self._measure_on(
-            scratch_session(rounding_twin(draft.skeleton), self.scratch), draft
-        )
+        twin = scratch_session(rounding_twin(draft.skeleton), self.scratch)
+        rounded = self._measure_on(twin, draft)
+        suspects = self._non_finite_on_special_tokens(twin, draft)
+        del twin  # one model in memory at a time
+        if suspects and (name := self._finite_in_the_original(suspects)):
+            raise _Failure(f"'{name}' {OVERFLOWS} on the special tokens of its vocabulary")
         for real, ideal in zip(as_run.meters, rounded.meters, strict=False):
             if (
                 real.noise_share() > _FAULTY_KERNEL * ideal.noise_share()
@@ -137,8 +142,20 @@ class Verifier:
                     " floats explain. The figures are theirs."
                 )
                 return as_run
-        verdict.notes.append(TRUE_HALVES_NOTE)
+        verdict.notes += [TRUE_HALVES_NOTE] * bool(rounded.meters)
         return rounded
+
+    def _non_finite_on_special_tokens(self, session: Session, draft: Draft) -> list[str]:
+        if (feed := self.reference.special) is not None:
+            with contextlib.suppress(RunError):  # a model may refuse those ids
+                found = _run_across(session, draft, feed)
+                return [name for name, value in found.items() if has_non_finite(value)]
+        return []
+
+    def _finite_in_the_original(self, names: list[str]) -> str | None:
+        assert self.reference.special is not None
+        expected = Session(self.reference.file, optimized=True).run(self.reference.special)
+        return next((name for name in names if not has_non_finite(expected[name])), None)
 
     def _measure_on(self, session: Session, draft: Draft) -> Measurement:
         return self.reference.measure(functools.partial(_run_across, session, draft))

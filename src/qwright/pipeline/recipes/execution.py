@@ -51,7 +51,9 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
         way_out = _WORKFLOW_WAY_OUT if recipe.is_workflow else _WAY_OUT
         if target is not None:
             decides = document.verify and not deployment.verifies
-            way_out = check_result(draft, target_named(target), report, decides=decides) or way_out
+            way_out = (
+                check_result(job, draft, target_named(target), report, decides=decides) or way_out
+            )
         draft = deployment.finish(job, draft, report, document.min_sqnr)
         if whole is not None and report.verification.failure is None:
             whole.keep(draft.written(), draft.sidecars, report)
