@@ -170,7 +170,7 @@ def test_the_example_in_the_manual_runs(folder):
     Path("r.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     model = linear(columns=512)
     for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        value.type.tensor_type.shape.dim[0].dim_param = "batch_size"
     store(model, folder / "model.onnx")
     Path("d.npz").rename("samples.npz")
     assert qwright.run("r.toml").report.verification.status == "measured"
