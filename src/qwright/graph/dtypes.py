@@ -15,6 +15,10 @@ TypeLike: TypeAlias = str | int | DType | type[np.generic]  # an int is ONNX's c
 PLAIN_FLOATS = frozenset({DataType.BFLOAT16, DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE})
 """Smaller floats are codes: a Cast to one saturates, and some have no infinity or no zero."""
 
+PLAIN_TYPES = PLAIN_FLOATS | {
+    t for t in DataType if t is DataType.BOOL or (t.is_integer() and t.bitwidth >= 8)
+}
+
 _NUMERIC = [t for t in DataType if t.is_integer() or t.is_floating_point() or t is DataType.BOOL]
 _NICKNAMES = {
     "half": DataType.FLOAT16,

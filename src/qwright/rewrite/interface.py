@@ -8,7 +8,15 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from qwright.graph.constants import is_overridable
-from qwright.graph.dtypes import PLAIN_FLOATS, cast, holds_all_of, misfit, name_of, tensor_dtype
+from qwright.graph.dtypes import (
+    PLAIN_FLOATS,
+    PLAIN_TYPES,
+    cast,
+    holds_all_of,
+    misfit,
+    name_of,
+    tensor_dtype,
+)
 from qwright.graph.names import Names
 from qwright.graph.operators import attribute, is_read, operator, producer, required
 from qwright.graph.opset import opset_of
@@ -18,9 +26,6 @@ from qwright.shapes import Shapes
 
 _FIRST_OPSET = 6  # before it, Cast named its type in text
 _OLDEST_RUNNABLE = 7  # by ONNX Runtime
-_ORDINARY = {*PLAIN_FLOATS, DataType.BOOL} | {
-    dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8
-}
 
 
 @dataclass
@@ -217,7 +222,7 @@ def _can_skip(source: DataType, middle: DataType, result: DataType) -> bool:
     if _changes_nothing(source, middle, result):
         return True
     ends_well = result in PLAIN_FLOATS or holds_all_of(result, source)
-    return middle in PLAIN_FLOATS and {source, result} <= _ORDINARY and ends_well
+    return middle in PLAIN_FLOATS and {source, result} <= PLAIN_TYPES and ends_well
 
 
 def _changes_nothing(source: DataType, middle: DataType, result: DataType) -> bool:
@@ -225,8 +230,8 @@ def _changes_nothing(source: DataType, middle: DataType, result: DataType) -> bo
         return holds_all_of(middle, source)
     # Out of range, an integer wraps around and a float does not.
     wraps = source.is_integer() and result.is_integer() and not holds_all_of(result, source)
-    is_ordinary = {source, middle, result} <= _ORDINARY
-    return is_ordinary and holds_all_of(middle, source) and not (wraps and _is_float(middle))
+    is_plain = {source, middle, result} <= PLAIN_TYPES
+    return is_plain and holds_all_of(middle, source) and not (wraps and _is_float(middle))
 
 
 def _only_rounds(source: DataType, middle: DataType, result: DataType) -> bool:

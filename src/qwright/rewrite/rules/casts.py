@@ -1,16 +1,12 @@
 """Casts that merge."""
 
 import onnx_ir as ir
-from onnx_ir import DataType
 
-from qwright.graph.dtypes import PLAIN_FLOATS, holds_all_of
+from qwright.graph.dtypes import PLAIN_FLOATS, PLAIN_TYPES, holds_all_of
 from qwright.graph.operators import attribute, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined, Outcome, rule
-
-_INTEGERS = {dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8}
-_ORDINARY = {*PLAIN_FLOATS, *_INTEGERS, DataType.BOOL}
 
 
 @rule("Cast", Fidelity.EXACT)
@@ -26,12 +22,12 @@ def merge_casts(node: ir.Node, edit: Editor) -> Outcome:
         source is None
         or middle is None
         or result is None
-        or not {source, middle, result} <= _ORDINARY
+        or not {source, middle, result} <= PLAIN_TYPES
     ):
         return None
     if not holds_all_of(middle, source):
         return Declined(f"the Cast to {middle.numpy().name} may change a value")
-    through_float = source in _INTEGERS and middle in PLAIN_FLOATS and result in _INTEGERS
+    through_float = source.is_integer() and middle in PLAIN_FLOATS and result.is_integer()
     if through_float and not holds_all_of(result, source):
         return Declined("out of range, an integer wraps around and a float does not")
     edit.set_input(node, 0, required(first))
