@@ -84,9 +84,16 @@ def print_table(headers, rows):
     print(flush=True)
 
 
-def print_setting(*packages):
+def cpu_features():
     cpu = Path("/proc/cpuinfo")
     flags = cpu.read_text().split() if cpu.exists() else []
-    features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx_vnni") if flag in flags]
+    return [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx_vnni") if flag in flags]
+
+
+def has_vnni():
+    return any("vnni" in feature for feature in cpu_features())
+
+
+def print_setting(*packages):
     versions = [f"{name} {metadata.version(name)}" for name in ("onnxruntime", *packages)]
-    print(", ".join([platform.machine(), *features, *versions]), end="\n\n")
+    print(", ".join([platform.machine(), *cpu_features(), *versions]), end="\n\n")

@@ -19,6 +19,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DINOV2 = "facebook/dinov2-small"
 DISTILGPT2 = "distilbert/distilgpt2"
 GPT2 = "openai-community/gpt2"
+MOBILENETV3 = "timm/mobilenetv3_large_100.ra_in1k"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
+DETR = "facebook/detr-resnet-50"
 
 ALL = {}
 
@@ -47,23 +50,24 @@ def download(repository, name, path):
     shutil.copyfile(hf_hub_download(repository, name), path)
 
 
-def export(network, example, dynamic_axes, path, output="logits", **call_options):
+def export(network, example, dynamic_axes, path, outputs=("logits",), **call_options):
     import torch
 
-    class OneOutput(torch.nn.Module):
+    class ChosenOutputs(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.network = network
 
         def forward(self, *inputs):
-            return self.network(**dict(zip(example, inputs, strict=True)), **call_options)[output]
+            found = self.network(**dict(zip(example, inputs, strict=True)), **call_options)
+            return tuple(found[name] for name in outputs)
 
     torch.onnx.export(
-        OneOutput().eval(),
+        ChosenOutputs().eval(),
         tuple(example.values()),
         path,
         input_names=list(example),
-        output_names=[output],
+        output_names=list(outputs),
         dynamic_shapes=(tuple(dynamic_axes for _ in example),),
         external_data=False,
         verbose=False,
@@ -162,7 +166,7 @@ def dinov2(path):
     from transformers import AutoModel
 
     example = {"pixel_values": torch.zeros(2, 3, 224, 224)}
-    export(AutoModel.from_pretrained(DINOV2), example, {0: "batch"}, path, output="pooler_output")
+    export(AutoModel.from_pretrained(DINOV2), example, {0: "batch"}, path, ["pooler_output"])
 
 
 @built_once
@@ -224,6 +228,36 @@ def smollm2_merged(path):
 @built_once
 def gpt2(path):
     decoders.export_with_cache(GPT2, path)
+
+
+@built_once
+def mobilenetv3(path):
+    import timm
+    import torch
+
+    network = timm.create_model(f"hf-hub:{MOBILENETV3}", pretrained=True).eval()
+    names = {"input_names": ["pixel_values"], "output_names": ["logits"], "external_data": False}
+    example = (torch.zeros(2, 3, 224, 224),)
+    torch.onnx.export(network, example, path, dynamic_shapes=({0: "batch"},), **names)
+
+
+@built_once
+def wav2vec2(path):
+    import torch
+    from transformers import AutoModelForCTC
+
+    example, axes = {"input_values": torch.zeros(2, 16000)}, {0: "batch", 1: "samples"}
+    export(AutoModelForCTC.from_pretrained(WAV2VEC2), example, axes, path)
+
+
+@built_once
+def detr(path):
+    import torch
+    from transformers import AutoModelForObjectDetection
+
+    network = AutoModelForObjectDetection.from_pretrained(DETR)
+    example = {"pixel_values": torch.zeros(1, 3, *samples.SCENE_SIZE)}
+    export(network, example, {}, path, ["logits", "pred_boxes"])
 
 
 def chain(nodes):

@@ -2,11 +2,14 @@
 
 import logging
 import sys
+from pathlib import Path
 
 import numpy as np
 
 
 def read(data):
+    if Path(data).is_dir():  # a file for each sample, since their sizes may differ
+        return [dict(np.load(file)) for file in sorted(Path(data).iterdir())]
     with np.load(data) as archive:
         arrays = dict(archive)
     count = len(next(iter(arrays.values())))
@@ -21,9 +24,12 @@ def ort_dynamic(model, _data, out, **options):
 
 
 def ort_static(model, data, out, method="MinMax", **options):
+    import onnx
     from onnxruntime import quantization as q
 
-    feeds = iter(read(data))
+    feeds, proto = iter(read(data)), onnx.load(model)
+    if proto.opset_import[0].version < 13:  # which has no scale for each channel
+        model = onnx.version_converter.convert_version(proto, 17)
 
     class Reader(q.CalibrationDataReader):
         def get_next(self):
@@ -89,6 +95,7 @@ RECIPES = {
     "ORT static": (ort_static, {}),
     "ORT static, 7-bit": (ort_static, {"reduce_range": True}),
     "ORT static, 7-bit, percentile": (ort_static, {"reduce_range": True, "method": "Percentile"}),
+    "ORT static, percentile": (ort_static, {"method": "Percentile"}),
     "NNCF": (with_nncf, {}),
     "NNCF transformer": (with_nncf, {"transformer": True}),
 }

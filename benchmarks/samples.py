@@ -1,6 +1,7 @@
-"""Real inputs for the benchmarks: Python's own manual as text, and scikit-image's photos."""
+"""Real inputs for the benchmarks: text, photos and speech that come with packages."""
 
 import gzip
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,6 +10,21 @@ import numpy as np
 TEXT_INPUTS = ("input_ids", "attention_mask")
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry")
 FORTUNES = ("literature", "people", "science", "wisdom", "work")
+SCENE_SIZE = (480, 640)
+OPENCV = Path("/usr/share/doc/opencv-doc/examples")
+# Photos in which a detector trained on COCO finds something, and others.
+SCENES = (
+    *("data/aloeL.jpg", "data/apple.jpg", "data/fruits.jpg", "data/left.jpg", "data/messi5.jpg"),
+    *("data/licenseplate_motion.jpg", "data/orange.jpg", "data/basketball1.png"),
+    *("data/leuvenA.jpg", "text/scenetext01.jpg", "alphamat/input_images/plant.jpg"),
+    *("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "camera.png"),
+)
+SUBJECTS = (
+    *("data/baboon.jpg", "data/building.jpg", "data/butterfly.jpg", "data/home.jpg"),
+    *("data/squirrel_cls.jpg", "data/board.jpg", "data/chicky_512.png", "data/stuff.jpg"),
+    *("data/rubberwhale1.png", "text/scenetext06.jpg", "reg/home.png", "rocket.jpg"),
+)
+PROMPTS = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -69,6 +85,55 @@ def photos(count, seed):
         pixels = ((crop - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1)
         batches.append({"pixel_values": np.ascontiguousarray(pixels[None])})
     return batches
+
+
+def crops(names, count, seed, size=(224, 224)):
+    """Random parts of photos, of 40 to 100% of each side, mirrored or not, and normalized."""
+    from PIL import Image, ImageOps
+    from skimage import data
+
+    folders = {True: OPENCV, False: Path(data.__file__).parent}
+    originals = [Image.open(folders["/" in name] / name).convert("RGB") for name in names]
+    rng, batches = np.random.default_rng(seed), []
+    for _ in range(count):
+        photo = originals[rng.integers(len(originals))]
+        extent = np.array(photo.size) * rng.uniform(0.4, 1)
+        corner = rng.uniform(0, np.array(photo.size) - extent)
+        crop = photo.resize(size[::-1], Image.BICUBIC, (*corner, *(corner + extent)))
+        crop = np.asarray(ImageOps.mirror(crop) if rng.integers(2) else crop, np.float32) / 255
+        pixels = ((crop - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1)
+        batches.append({"pixel_values": np.ascontiguousarray(pixels[None])})
+    return batches
+
+
+def sentences(count, seed):
+    """Of 5 to 60 words, from the manual and from `fortunes`."""
+    found = re.split(r"(?<=[.?!]) (?=[A-Z])", " ".join(manual() + fortunes()))
+    fitting = sorted({text for text in found if 5 <= len(text.split()) <= 60})
+    return [fitting[i] for i in np.random.default_rng(seed).permutation(len(fitting))[:count]]
+
+
+def padded(tokenizer_name, input_names, texts, tokens=64):
+    """Each text, or pair of texts, cut or padded to `tokens`, as a batch of one."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    options = {"padding": "max_length", "truncation": True, "max_length": tokens}
+    encoded = (tokenizer([text], return_token_type_ids=True, **options) for text in texts)
+    return [{name: np.array(each[name], np.int64) for name in input_names} for each in encoded]
+
+
+def speech(count, seed):
+    """Allison Smith's telephone prompts of 2 to 8 seconds, at 16 kHz and unit variance."""
+    from scipy import signal
+    from scipy.io import wavfile
+
+    waves = (wavfile.read(path)[1] for path in sorted(PROMPTS.glob("*.wav")))
+    fitting = [wave for wave in waves if 2 <= len(wave) / 8000 <= 8]
+    chosen = np.random.default_rng(seed).permutation(len(fitting))[:count]
+    wide = (signal.resample_poly(fitting[index].astype(float), 2, 1) for index in chosen)
+    return [{"input_values": ((w - w.mean()) / w.std()).astype("f")[None]} for w in wide]
 
 
 def fashion(part):

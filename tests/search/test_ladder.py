@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from qwright.quantization.search.bench import score
 from qwright.quantization.search.climbing import lowest_rung
 from qwright.quantization.search.ladder import Ladder
 from qwright.quantization.search.ranking import Link, Offer, Ranking
@@ -68,13 +67,3 @@ def test_no_rung_is_found_where_none_is_good():
     tried = set()
     assert lowest_rung(ladder.rungs, lambda rung: tried.add(rung) or 0.01) is None
     assert len(tried) <= 11 and len(ladder.rungs) - 1 in tried
-
-
-def test_samples_that_differ_widely_give_a_wide_margin():
-    def of(*noises):
-        return score(np.array([[[1, noise]] for noise in noises], float))
-
-    steady, wild = of(*[1e-3] * 16), of(*[2e-3, 2e-5] * 8)
-    assert steady.sqnr_db == steady.cautious_db == pytest.approx(30)
-    assert wild.sqnr_db == pytest.approx(30, abs=0.1) and wild.cautious_db < 23
-    assert (of(0, 0).cautious_db, of(1, np.inf).cautious_db) == (np.inf, -np.inf)

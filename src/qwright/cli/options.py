@@ -23,6 +23,18 @@ Data = Annotated[
     str | None,
     typer.Option(metavar="PATH", help="Real inputs: arrays, a folder of images, or lines of text."),
 ]
+EvalData = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Inputs that only judge. All of --data is then fitted to."),
+]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="What the model is for, in place of a guess: classification, ranking, embedding,"
+        " language, generation, transcription, detection, segmentation, audio or tensor.",
+    ),
+]
 Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="For text: a tokenizer.json or a hub repository.")
 ]

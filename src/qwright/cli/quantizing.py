@@ -8,6 +8,7 @@ import qwright
 from qwright.cli.options import (
     Data,
     Dims,
+    EvalData,
     Json,
     Layers,
     Model,
@@ -20,6 +21,7 @@ from qwright.cli.options import (
     ReportFile,
     Soc,
     Target,
+    Task,
     Tokenizer,
     Verbose,
     VerifyOn,
@@ -40,11 +42,15 @@ def quantize(
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Find the fastest plan that has this SQNR.")
     ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="The same for the task's agreement, from 0 to 1."),
+    ] = None,
     max_size: Annotated[
         float | None, typer.Option(metavar="MB", help="Find the most accurate plan that fits.")
     ] = None,
     prefer: Annotated[
-        str, typer.Option(metavar="WHAT", help="speed or size, among the plans that have the SQNR.")
+        str, typer.Option(metavar="WHAT", help="speed or size, among the plans that meet a goal.")
     ] = "speed",
     keep: Annotated[
         list[str] | None,
@@ -52,6 +58,8 @@ def quantize(
     ] = None,
     dim: Dims = None,
     data: Data = None,
+    eval_data: EvalData = None,
+    task: Task = None,
     tokenizer: Tokenizer = None,
     preprocessor: Preprocessor = None,
     mean: PerChannel = None,
@@ -99,7 +107,7 @@ def quantize(
     verbose: Verbose = False,
 ) -> None:
     """Store weights in fewer bits, and measure the error."""
-    shown = Presentation(json, report, quiet, verbose, [model, output, data])
+    shown = Presentation(json, report, quiet, verbose, [model, output, data, eval_data])
     shown.run(
         lambda: (
             qwright.quantize(
@@ -113,6 +121,9 @@ def quantize(
                 keep=keep or (),
                 dim=sizes(dim),
                 data=data,
+                eval_data=eval_data,
+                task=task,
+                min_agreement=min_agreement,
                 **data_options(tokenizer, preprocessor, mean, std),
                 activations=activations,
                 ranges=ranges,

@@ -7,6 +7,7 @@ import typer
 import qwright
 from qwright.cli.options import (
     Data,
+    EvalData,
     Json,
     Layers,
     NoVerify,
@@ -14,6 +15,7 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    Task,
     Tokenizer,
     Verbose,
     data_options,
@@ -30,6 +32,8 @@ def run(
         typer.Option("--output", "-o", metavar="OUT", help="In place of the recipe's output."),
     ] = None,
     data: Data = None,
+    eval_data: EvalData = None,
+    task: Task = None,
     tokenizer: Tokenizer = None,
     preprocessor: Preprocessor = None,
     mean: PerChannel = None,
@@ -48,13 +52,15 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Take a recipe's steps, and verify the result."""
-    shown = Presentation(json, report, quiet, verbose, [recipe, output, data])
+    shown = Presentation(json, report, quiet, verbose, [recipe, output, data, eval_data])
     shown.run(
         lambda: (
             qwright.run(
                 recipe,
                 output,
                 data=data,
+                eval_data=eval_data,
+                task=task,
                 **data_options(tokenizer, preprocessor, mean, std),
                 verify=not no_verify,
                 verify_on=verify_on,

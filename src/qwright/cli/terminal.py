@@ -25,7 +25,7 @@ from qwright.report import (
 )
 
 _ROWS = 4  # of each list, unless all are asked for or the screen is too short
-_NAME_WIDTH = 36
+_NAME_WIDTH = 28
 T = TypeVar("T")
 
 
@@ -87,13 +87,16 @@ def _notes(report: Report, rows: int | None) -> Iterator[Text]:
 
 
 def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
+    if (task := report.verification.task) is not None:
+        yield from [Text(task.summary, "bold")] if task.summary else ()
+        yield Text(printable(sentences.of_task(task)), "dim")
     yield _figures(report)
     if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
         yield ""
         language = report.verification.language
         if language is not None:
-            yield sentences.predictions(language)
-        yield _errors(report.verification.outputs, language.output if language else None, rows)
+            yield sentences.predictions(language, task)
+        yield from _errors(report.verification.outputs, language.output if language else None, rows)
     if report.layers is not None:
         yield ""
         yield from layer_parts(report.layers, rows)
@@ -116,6 +119,7 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     if record.backend is not None and record.outputs:
         yield f"The errors above are from {sentences.placement(record.backend)}."
     yield concluded(sentences.of_verification(record, is_cast=is_cast))
+    yield from filter(None, [sentences.advice(record)])
 
 
 def _interface(edges: list[InterfaceChange], rows: int | None) -> Iterator[str]:
@@ -173,9 +177,12 @@ def _add_pair(grid: Table, name: str, old: float | None, new: float | None, styl
         grid.add_row(name, *figures, f"{new / old:.2f}x" if old and new else "")
 
 
-def _errors(outputs: list[OutputError], logits: str | None, rows: int | None) -> Table:
+def _errors(
+    outputs: list[OutputError], logits: str | None, rows: int | None
+) -> list[RenderableType]:
     """The worst first. A language model's logits lead, with only the worst of its cache."""
-    grid = table("output", "SQNR", "cosine", "largest error", right=range(1, 4))
+    grid = table("output", "SQNR", "at 95%", "cosine", "largest error", right=range(1, 5))
+    remarks: list[Text] = []
     if rows and logits is not None:
         rows = min(rows, 2)
     for error in sentences.worst_first(outputs, logits)[:rows]:
@@ -187,11 +194,13 @@ def _errors(outputs: list[OutputError], logits: str | None, rows: int | None) ->
         elif error.new_non_finite:
             grid.add_row(name, f"{error.new_non_finite:,} new NaN or infinite")
         else:
-            figures = f"{error.sqnr_db:.1f} dB", f"{error.cosine:.5f}", f"{error.max_abs_error:.3g}"
-            grid.add_row(name, *figures)
+            sqnr = f"{error.sqnr_db:.1f} dB", sentences.sqnr_interval(error)
+            grid.add_row(name, *sqnr, f"{error.cosine:.5f}", f"{error.max_abs_error:.3g}")
+            if compared := sentences.of_comparison(error):
+                remarks.append(Text(f"{name}: {compared}", "dim"))
     if more := _more(outputs, rows):
         grid.add_row(more)
-    return grid
+    return [grid, *remarks]
 
 
 def _changes(report: Report, rows: int | None) -> Table:

@@ -89,7 +89,8 @@ def _judge_overflow(job: Job, draft: Draft, target: Target, report: Report) -> s
     converted = (across(feed, draft.boundaries, inputs=True) for feed in feeds)
     try:
         found = overflows(draft.skeleton, largest, on_cpu, converted, job.scratch) if feeds else []
-    except RunError:  # which is for verification to report
+    except RunError as error:
+        report.warnings.append(f"Overflow on {target.name} could not be checked: {error}.")
         return None
     if not found:
         return None

@@ -20,8 +20,9 @@ from qwright.runtime.emulation import TRUE_HALVES_NOTE, narrows, rounding_twin
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
 from qwright.targets import target_named
+from qwright.verification.judge import Measurement
 from qwright.verification.on_backend import fallback_warnings, measure_on, took_nothing
-from qwright.verification.reference import Measurement, Reference
+from qwright.verification.reference import Reference
 from qwright.verification.speed import (
     Run,
     runner,
@@ -40,6 +41,7 @@ def compare(
     target: str = "cpu",
     verify_on: str = "cpu",
     layers: bool = False,
+    task: str | None = None,
 ) -> Report:
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on.
 
@@ -48,10 +50,10 @@ def compare(
     """
     backend = Deployment.of(target_named(target), verify_on).backend
     options = DataOptions(tokenizer, preprocessor, mean, std)
-    with start(a, None, None) as first, start(b, None, None) as second:
+    with start(a, None, None, task=task) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
         _adopt_fixed_sizes(first.model, second.model)
-        first.read(data, options)
+        first.data = first.read(data, options)
         reference = first.reference(optimized=True, inputs_for=first.model)
         _leave_out_what_differs(first, second)
         report = Report(
@@ -101,7 +103,7 @@ def _compare_on(backend: Backend, reference: Reference, second: Job, report: Rep
         if fault := took_nothing(placement):
             report.verification.unchecked.append(f"In the second model, {fault}.")
         else:
-            report.verification, notes = measure_on(
+            _, report.verification, notes = measure_on(
                 backend, lambda feed: session.run(_retyped(feed, second.model)), reference
             )
             report.notes = notes + report.notes
@@ -150,9 +152,8 @@ def _leave_out_what_differs(first: Job, second: Job) -> None:
     others = {value.name: value for value in second.model.graph.outputs}
     for name in list(reference.names):
         if name not in others or others[name] in chance:
-            reference.names.remove(name)
             fault = "random in" if name in others else "missing from"
-            reference.unchecked.append(f"'{name}' is {fault} the second model.")
+            reference.leave_out(name, f"'{name}' is {fault} the second model.")
 
 
 def _retyped(feed: Feed, model: ir.Model) -> Feed:

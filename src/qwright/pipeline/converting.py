@@ -142,8 +142,8 @@ class Conversion:
         self.tidied += rewrite(job.model, rules_for(settings.target), settings.target).changes()
         self._warn_of_unused_in_any_node()
         edit = Editor(job.model, settings.target)
-        masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
-        samples = samples.plus(with_padding(job.model, samples.everything[0]))
+        masks = clamp_for_static_ranges(edit, samples.spread(4).feeds, job.scratch)
+        samples = samples.plus(with_padding(job.signature, samples.feeds[0]))
         form = Whole(job.model, settings, samples, masks, job.scratch, self._store())
         if not form.plan.units.results:
             raise _nothing_to_convert(form.plan.declines(), "node", _NO_FLOAT32)
@@ -161,8 +161,8 @@ class Conversion:
         self._apply(_BEFORE_HALVES)
         Names(job.model)
         progress("Planning")
-        feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]) if self.samples else []
-        return Halves(job.model, settings, feeds, job.scratch)
+        feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]).feeds if self.samples else []
+        return Halves(job.model, settings, job.signature, feeds, job.scratch)
 
     def _store(self) -> WeightStore:
         return WeightStore(self.job.destination and self.job.scratch)

@@ -25,6 +25,7 @@ from qwright.runtime.emulation import TRUE_HALVES_NOTE
 from qwright.runtime.session import RunError
 from qwright.runtime.socs import soc_number
 from qwright.targets import Target
+from qwright.verification.bar import Bar
 from qwright.verification.on_backend import fallback_warnings, took_nothing
 from qwright.verification.verify import Verdict, Verifier
 
@@ -75,9 +76,7 @@ class Deployment:
         """The CPU's latency would be taken for the back end's."""
         return self.backend is None
 
-    def finish(
-        self, job: Job, draft: Draft, report: Report, min_sqnr: float | None = None
-    ) -> Draft:
+    def finish(self, job: Job, draft: Draft, report: Report, bar: Bar | None = None) -> Draft:
         """Take a result that passed on the CPU to the back end. Returns what is to be written."""
         backend = self.backend
         if backend is None or report.verification.failure is not None:
@@ -98,7 +97,7 @@ class Deployment:
                 report.after = summarize(draft.skeleton, None, draft.size)
             if self.verifies:
                 reference = job.reference(optimized=True)
-                verifier = Verifier(job.source.skeleton, reference, job.scratch, min_sqnr)
+                verifier = Verifier(job.source.skeleton, reference, job.scratch, bar or Bar())
                 verdict = verifier.verify_on(backend, session, draft, report.verification)
                 verdict.record.backend = placement
                 _enter(verdict, report)

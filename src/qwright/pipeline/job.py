@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -33,8 +34,11 @@ from qwright.report import (
 from qwright.runtime.backends import BACKENDS
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data
 from qwright.runtime.generate import Generator
+from qwright.runtime.readers.options import read_config
 from qwright.runtime.session import Feed, RunError
+from qwright.runtime.signature import Signature
 from qwright.shapes import annotate, fix_dims, with_opset
+from qwright.verification.bar import Bar
 from qwright.verification.layers import layer_errors
 from qwright.verification.reference import Reference
 from qwright.verification.room import declared_output_bytes, require_room
@@ -42,6 +46,7 @@ from qwright.verification.speed import (
     Run,
     runner,
 )
+from qwright.verification.tasks import Evidence, Task, choose_task, task_named
 from qwright.verification.verify import Verdict, Verifier
 
 OutputLike = str | os.PathLike[str] | None
@@ -56,22 +61,55 @@ class Job:
     data: Data | None
     dim: Mapping[str, int]
     opset: int | None
+    task: str | None = None  # which the user named
+    calibration: Reference | None = None  # on the samples that are fitted to. `data` only judges.
     _references: dict[bool, Reference] = field(default_factory=dict)
+    _signature: Signature | None = None
+
+    @property
+    def signature(self) -> Signature:
+        if self._signature is None:
+            self._signature = Signature.of(self.load())
+        return self._signature
+
+    @functools.cached_property
+    def config(self) -> Mapping[str, Any]:
+        return read_config(_home(self.source))
 
     def load(self) -> ir.Model:
         """Another copy of the model as it was before any edit."""
         return _load(self.source, self.dim, self.opset)
 
-    def read(self, data: DataLike | None, options: DataOptions | None) -> None:
-        """Fit the samples to the model's inputs as they are now."""
-        if data is not None:
-            self.data = read_data(data, self.model, _beside(self.source, options))
+    def read(self, data: DataLike | None, options: DataOptions | None) -> Data | None:
+        """Fit the samples to the inputs of the model, which no verb has edited yet."""
+        if data is None:
+            return None
+        self._signature = signature = self._signature or Signature.of(self.model)
+        options = replace(options or DataOptions(), beside=_home(self.source))
+        return read_data(data, self.model, options, signature)
+
+    def choose_task(self, evidence: Evidence) -> Task:
+        """Where there are samples to fit to, those that judge have no say in this either."""
+        if self.calibration is not None and self.calibration.feeds:
+            return self.calibration.judge.task
+        return choose_task(replace(evidence, config=self.config), self.task)
+
+    def run_original(
+        self, data: Data | None, *, optimized: bool, model: ir.Model | None = None
+    ) -> Reference:
+        choose = self.choose_task if optimized else None
+        found = Reference(
+            self.original, model or self.load(), self.signature, data, self.scratch, choose
+        )
+        if not found.loads:
+            annotate(self.load())  # raises if the fault is the model's, not this machine's
+        return found
 
     def from_here(self) -> "Job":
         """A job whose original is the model as it is now."""
         source = Source(Skeleton.of(self.model), sidecars=self.source.sidecars)
         scratch = Path(tempfile.mkdtemp(dir=self.scratch))
-        return Job(source, self.model, self.destination, scratch, self.data, {}, None)
+        return Job(source, self.model, self.destination, scratch, self.data, {}, None, self.task)
 
     @property
     def converts_opset(self) -> bool:
@@ -98,31 +136,28 @@ class Job:
     def _likely_feeds(self) -> Iterable[Feed]:
         if self.data is not None:
             return self.data.feeds
-        samples = Generator(self.model).samples(stress=False)
+        samples = Generator(self.model, self.signature).samples(stress=False)
         return (feed for candidates in samples for feed in itertools.islice(candidates, 1))
 
     def reference(self, *, optimized: bool, inputs_for: ir.Model | None = None) -> Reference:
         """Ask before the work starts: inputs that do not fit are found here."""
         if optimized not in self._references:
-            model = self.load() if inputs_for is None else inputs_for
-            self._references[optimized] = Reference(
-                self.original, model, self.data, self.scratch, optimized=optimized
-            )
-            if not self._references[optimized].loads:
-                annotate(self.load())  # raises if the fault is the model's, not this machine's
+            if self._signature is None and inputs_for is not None:
+                self._signature = Signature.of(inputs_for)
+            found = self.run_original(self.data, optimized=optimized, model=inputs_for)
+            self._references[optimized] = found
         return self._references[optimized]
 
     @property
     def latest_reference(self) -> Reference | None:
         return next(reversed(self._references.values()), None)
 
-    def verify(self, draft: Draft, promise: Fidelity, min_sqnr: float | None = None) -> Verdict:
+    def verify(self, draft: Draft, promise: Fidelity, bar: Bar | None = None) -> Verdict:
         if self.converts_opset and promise is Fidelity.EXACT:  # another opset has other kernels
             promise = Fidelity.ROUNDING
         reference = self.reference(optimized=promise is Fidelity.LOSSY)
-        return Verifier(self.source.skeleton, reference, self.scratch, min_sqnr).verify(
-            draft, promise
-        )
+        verifier = Verifier(self.source.skeleton, reference, self.scratch, bar or Bar())
+        return verifier.verify(draft, promise)
 
     def summary(self) -> ModelSummary:
         source = self.source
@@ -149,7 +184,7 @@ class Job:
             self.summary(),
             summarize(draft.skeleton, None, draft.size),
             verdict.record,
-            warnings=verdict.warnings,
+            warnings=(self.data.warnings if self.data else []) + verdict.warnings,
             notes=(self.data.notes if self.data else []) + verdict.notes,
         )
         if timed and self._references and verdict.record.status is not Status.FAILED:
@@ -157,10 +192,10 @@ class Job:
         return report
 
     def add_layers(self, report: Report, result: Skeleton) -> None:
-        reference = next(iter(self._references.values()), None) or self.reference(optimized=True)
+        reference = self.reference(optimized=True)
         try:
             report.layers = layer_errors(
-                self.source.skeleton, result, reference.feeds, self.scratch
+                self.source.skeleton, result, reference.feeds, self.scratch, reference.judge
             )
         except RunError as error:
             report.warnings.append(f"The layers could not be compared: {error}.")
@@ -205,7 +240,10 @@ def start(
     opset: int | None = None,
     *,
     options: DataOptions | None = None,
+    task: str | None = None,
 ) -> Iterator[Job]:
+    if task is not None:
+        task_named(task)
     destination = None if output is None else output_path(output)
     with scratch_folder(destination) as scratch:
         progress("Loading the model")
@@ -213,16 +251,15 @@ def start(
         if destination is not None:
             check_destination(destination, source)
         loaded = _load(source, dim or {}, opset)
-        job = Job(source, loaded, destination, scratch, None, dim or {}, opset)
-        job.read(data, options)
+        job = Job(source, loaded, destination, scratch, None, dim or {}, opset, task)
+        job.data = job.read(data, options)
         yield job
 
 
-def _beside(source: Source, options: DataOptions | None) -> DataOptions:
-    """Where the model came from, since its preprocessor's settings may lie there too."""
+def _home(source: Source) -> Path | hub.HubFile | None:
+    """Return where the model came from, since its tokenizer and its configs may lie there too."""
     is_remote = source.name is not None and source.name.startswith(hub.PREFIX)
-    home = hub.HubFile.named(str(source.name)) if is_remote else source.file and source.file.parent
-    return replace(options or DataOptions(), beside=home)
+    return hub.HubFile.named(str(source.name)) if is_remote else source.file and source.file.parent
 
 
 def _load(source: Source, dim: Mapping[str, int], opset: int | None) -> ir.Model:

@@ -13,17 +13,19 @@ from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.preparing import format_warnings, simplify
 from qwright.pipeline.result import Result
+from qwright.pipeline.sampling import calibration_samples, divide, widen_intervals
 from qwright.pipeline.searching import Search, missed, way_out_of
 from qwright.pipeline.trials import Outcome, Trials
 from qwright.quantization.samples import Samples
 from qwright.quantization.search.goal import Goal, Metric
-from qwright.quantization.search.ranking import Format, Lab
+from qwright.quantization.search.ranking import Format, Lab, Ranking
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Fidelity, Report, SearchReport, Status, counted
-from qwright.runtime.data import Data, DataLike, DataOptions
+from qwright.report import Fidelity, InputError, Report, SearchReport, Status
+from qwright.runtime.data import DataLike, DataOptions
 from qwright.targets import target_named
-from qwright.verification.verify import NO_FLOOR, OVERFLOWS
+from qwright.verification.bar import Bar
+from qwright.verification.verify import OVERFLOWS
 
 _RANKING_SAMPLES = 8
 
@@ -60,6 +62,9 @@ def quantize(
     soc: str | int | None = None,
     cluster: str | None = None,
     layers: bool = False,
+    task: str | None = None,
+    min_agreement: float | None = None,
+    eval_data: DataLike | None = None,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -84,33 +89,44 @@ def quantize(
         accuracy_level,
         mixes_widths=activations is None,
     )
-    goal = Goal.of(min_sqnr, metric, max_size, prefer, verify=verify)
+    has_data = data is not None or eval_data is not None
+    goal = Goal.of(
+        min_sqnr, min_agreement, metric, max_size, prefer, verify=verify, has_data=has_data
+    )
     deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
     options = DataOptions(tokenizer, preprocessor, mean, std)
-    with start(model, output, data, dim, options=options) as job:
-        conversion = Conversion(job, settings, _hold_back(job), verify)
+    with start(model, output, data, dim, options=options, task=task) as job:
+        tries_plans = goal.is_set or (verify and has_data)
+        samples = None
+        if (fitted := divide(job, job.read(eval_data, options))) is not None:
+            samples = calibration_samples(job, fitted, effort, tries_plans=tries_plans)
+        if min_agreement is not None:
+            _require_agreement(job)
+        conversion = Conversion(job, settings, samples, verify)
         if to is None and goal.max_bytes is not None:
             conversion.narrow_to_fit(goal.max_bytes)
         conversion.warnings += format_warnings(job.model, conversion.settings)
         if chosen.wants_simple_graph:
             conversion.tidied += simplify(job, chosen, conversion.notes)
+        bar = Bar(min_sqnr, min_agreement, metric is not None, conversion.settings.bits)
         with using(cluster):
             form = conversion.plan(goal)
-            outcome, record = _search(conversion, form, goal)
+            outcome, record = _search(conversion, form, goal, bar) if tries_plans else (None, None)
             conversion.carry_out(form, outcome.raised if outcome else {})
         del form  # and with it all that was observed
 
         draft = job.draft(Skeleton.of(job.model))
-        bar = NO_FLOOR if goal.metric and min_sqnr is None else min_sqnr
         verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
         report = job.report("quantize", target, draft, verdict, timed=deployment.is_timed)
+        if outcome is not None and outcome.fitted is not None and job.calibration is not None:
+            widen_intervals(report.verification, outcome.fitted)
         report.changes = conversion.changes + conversion.tidied
         report.declined, report.search = conversion.declined, record
         report.warnings += [*conversion.warnings, *size_warnings(job.model, draft.size, chosen)]
         report.notes += conversion.notes
         if layers:
             job.add_layers(report, draft.skeleton)
-        if failure := missed(goal, outcome, draft.size):
+        if failure := missed(goal, bar, outcome, draft.size):
             report.verification.status, report.verification.failure = Status.FAILED, failure
         way_out = _way_out(conversion.settings, goal, report)
         decides = verify and not deployment.verifies
@@ -118,17 +134,34 @@ def quantize(
         return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
 
 
+def _require_agreement(job: Job) -> None:
+    reference = job.reference(optimized=True)
+    if reference.feeds and not reference.judge.task.outputs:
+        raise InputError(
+            "--min-agreement needs a task, and this model's is tensor, which has no agreement."
+            " Name one with --task, or give --min-sqnr."
+        )
+
+
 def _search(
-    conversion: Conversion, form: Format, goal: Goal
+    conversion: Conversion, form: Format, goal: Goal, bar: Bar
 ) -> tuple[Outcome | None, SearchReport | None]:
-    job, samples = conversion.job, conversion.samples
-    if not (goal.is_set and (reference := job.reference(optimized=True)).feeds and reference.names):
+    job, warnings = conversion.job, conversion.warnings
+    judging = job.reference(optimized=True)
+    if not (judging.feeds and judging.names) or judging.is_meaningless:
         return None, None
     build = functools.partial(conversion.trial, form)
-    trials = Trials(job, conversion.settings, samples, goal.metric, build)
-    feeds = list(samples.fitted(_RANKING_SAMPLES)) if samples else reference.feeds
-    lab = Lab(feeds, job.scratch, trials.noise_of)
-    return Search(goal, form, trials, lab, conversion.warnings).run()
+    trials = Trials(job, conversion.settings, goal.metric, build, warnings)
+
+    def rank() -> Ranking:
+        """Samples that only judge have no part in it, so generated ones may have to serve."""
+        own = job.calibration or (job.run_original(None, optimized=True) if job.data else judging)
+        samples = Samples(own.feeds, own.judge).spread(_RANKING_SAMPLES)
+        return form.rank(
+            Lab(samples, job.scratch, functools.partial(trials.loss_on, own), warnings)
+        )
+
+    return Search(goal, bar, rank, trials, warnings, conversion.notes).run()
 
 
 def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
@@ -141,26 +174,10 @@ def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
     if record.unchecked:  # --min-sqnr needs a figure for every output
         without = "Leave out --min-sqnr. " * (goal.min_sqnr is not None)
         return f"{without}--keep leaves chosen layers in float."
-    if report.search is not None and goal.has_bar:
+    if report.search is not None and (goal.has_bar or not goal.is_set):
         way_out = way_out_of(report.search)
     else:
         way_out = "Give --min-sqnr DB, which leaves sensitive layers in float until it is met."
     if not settings.has_data:
         way_out += " With --data, a model is more accurate."
     return way_out
-
-
-def _hold_back(job: Job) -> Samples | None:
-    """Verification then sees only the samples that nothing was fitted to."""
-    if job.data is None:
-        return None
-    samples = Samples(job.data.feeds)
-    held_back = len(samples.unseen())
-    note = (
-        f"Calibrated on {counted(len(job.data.feeds) - held_back, 'sample')}, with {held_back} more"
-        " held back to judge."
-        if held_back
-        else "There were too few samples to hold any back, so the error on new data will be larger."
-    )
-    job.data = Data(samples.judges(), [*job.data.notes, note])
-    return samples

@@ -1,44 +1,60 @@
-"""Choose among a format's plans for `--min-sqnr`, `metric=` and `--max-size`."""
+"""Choose among a format's plans: for the user's goal, or to repair a default under its floor."""
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qwright.pipeline.trials import Outcome, Trials
 from qwright.quantization.search.climbing import lowest_rung
 from qwright.quantization.search.goal import Goal
-from qwright.quantization.search.ladder import Ladder
-from qwright.quantization.search.ranking import Format, Lab, Ranking
+from qwright.quantization.search.ladder import BOTH, Ladder, Rung
+from qwright.quantization.search.ranking import Ranking
 from qwright.report import SearchReport, Trial, counted, progress
+from qwright.verification.bar import Bar, Requirement
+from qwright.verification.estimates import decibels
+from qwright.verification.judge import Measurement
 
 _BENEFIT_DB = 2  # of the doubt, for the default plan, which no search has picked for its luck
+_NEAR = 0.05  # of float's time or size. Between two plans so near, accuracy decides.
+_AS_FAST = 1.02  # of float's time, by the target's table
+
+
+@dataclass(frozen=True)
+class _Tried:
+    outcome: Outcome
+    rung: Rung
+    name: str | None = None
 
 
 @dataclass
 class Search:
-    """The held-back samples have no say in the order of the steps. They can only reject a plan."""
+    """The held-back samples have no say in what the plans are. They can only reject one."""
 
     goal: Goal
-    form: Format
+    bar: Bar
+    rank: Callable[[], Ranking]
     trials: Trials
-    lab: Lab
-    warnings: list[str] = field(default_factory=list)
-    _tried: list[tuple[Outcome, float]] = field(default_factory=list)  # each with its time share
+    warnings: list[str]
+    notes: list[str]
+    _tried: list[_Tried] = field(default_factory=list)
 
     def run(self) -> tuple[Outcome, SearchReport | None]:
-        """The plan that meets the goal or else the nearest, and a report if it took a search."""
+        """Return the plan that clears the bar or else the nearest, and a report of any search."""
         goal, default = self.goal, self.trials.outcome_of({})
-        if not self._fits(default) or (goal.has_bar and self._is_good(default, _BENEFIT_DB)):
+        wants_accuracy = goal.has_bar or goal.max_bytes is None
+        if not self._fits(default) or (wants_accuracy and self._is_good(default, _BENEFIT_DB)):
             return default, None
         progress("Ranking the layers")
-        ranking, chosen = self.form.rank(self.lab), None
+        ranking, chosen = self.rank(), None
         orders = [goal.prefer] * goal.has_bar + ["size"] * (goal.max_bytes is not None)
-        for prefer in dict.fromkeys(orders):
+        for prefer in dict.fromkeys(orders or [BOTH]):
             if chosen is None:
                 ladder = self._ladder(ranking, prefer, default)
-                self._tried = self._tried or [(default, ladder.rungs[0].time_share)]
-                chosen = self._climb(ladder, default)
+                self._tried = self._tried or [_Tried(default, ladder.rungs[0])]
+                chosen = self._best_of(ladder, default) if wants_accuracy else self._top(ladder)
         chosen = chosen or self._nearest()
+        self._say_what_was_rejected()
         return chosen, self._report(chosen)
 
     def _ladder(self, ranking: Ranking, prefer: str, default: Outcome) -> Ladder:
@@ -52,66 +68,165 @@ class Search:
             ladder = Ladder(ranking, prefer, ladder.rungs[top].growth - excess)
         return ladder
 
-    def _climb(self, ladder: Ladder, default: Outcome) -> Outcome | None:
+    def _try(self, ladder: Ladder, index: int) -> _Tried:
+        tried = _Tried(self.trials.outcome_of(ladder.raised(index)), ladder.rungs[index])
+        self._tried.append(tried)
+        return tried
+
+    def _top(self, ladder: Ladder) -> Outcome:
+        """Return the most accurate plan that fits."""
+        if top := len(ladder.rungs) - 1:
+            self._try(ladder, top)
+        return min((tried.outcome for tried in self._tried), key=lambda outcome: outcome.loss)
+
+    def _best_of(self, ladder: Ladder, default: Outcome) -> Outcome | None:
+        """Return the cheapest good plan: the lowest such rung, or a standing candidate."""
+        best, room = (
+            self._climb(ladder, default),
+            (self.goal.max_bytes or math.inf) - default.nbytes,
+        )
+        for name, rung in sorted(ladder.alternatives.items(), key=lambda x: self._price(x[1])):
+            is_near = best is None or self._price(rung, -_NEAR) < self._price(best.rung)
+            if is_near and rung.growth <= room and all(t.name != name for t in self._tried):
+                outcome = self.trials.outcome_of({unit: new.option for unit, new in rung.move})
+                self._tried.append(_Tried(outcome, rung, name))
+                is_cheaper = best is None or self._price(rung, _NEAR) < self._price(best.rung)
+                if self._is_good(outcome) and (
+                    is_cheaper or (best and outcome.loss < best.outcome.loss)
+                ):
+                    best = self._tried[-1]
+        return best.outcome if best else None
+
+    def _climb(self, ladder: Ladder, default: Outcome) -> _Tried | None:
         @functools.cache
-        def outcome(rung: int) -> Outcome:
-            found = self.trials.outcome_of(ladder.raised(rung)) if rung else default
-            if rung:
-                self._tried.append((found, ladder.rungs[rung].time_share))
-            return found
+        def tried(index: int) -> _Tried:
+            return self._try(ladder, index) if index else _Tried(default, ladder.rungs[0])
 
-        def shortfall(rung: int) -> float:
-            found = outcome(rung)
-            return self._shortfall(found, found.judged_db) if self._fits(found) else math.inf
+        index = lowest_rung(ladder.rungs, lambda i: self._shortfall(tried(i).outcome))
+        if index is None:
+            return None
+        if self._price(ladder.rungs[index])[0]:
+            later = range(index + 1, len(ladder.rungs))
+            faster = next((i for i in later if not self._price(ladder.rungs[i])[0]), None)
+            if faster is not None and self._is_good(tried(faster).outcome):
+                return tried(faster)
+        return tried(index)
 
-        if not self.goal.has_bar:
-            return max(map(outcome, (0, len(ladder.rungs) - 1)), key=lambda o: o.score.sqnr_db)
-        rung = lowest_rung(ladder.rungs, shortfall)
-        return None if rung is None else outcome(rung)
+    def _price(self, rung: Rung, surcharge: float = 0) -> tuple[bool, float]:
+        """A repair that is slower than float comes after all others."""
+        return not self.goal.is_set and rung.time_share > _AS_FAST, rung.cost + surcharge
 
-    def _shortfall(self, outcome: Outcome, decibels: float) -> float:
-        goal = self.goal
-        if goal.min_metric is not None and not (outcome.metric or 0) >= goal.min_metric:
+    def _requirements(self, measured: Measurement | None) -> list[Requirement]:
+        return [] if measured is None else list(self.bar.requirements(measured))
+
+    def _rejections(self, outcome: Outcome) -> list[Requirement]:
+        return [each for each in self._requirements(outcome.held_back) if each.rejects]
+
+    def _shortfall(self, outcome: Outcome, benefit_db: float = 0) -> float:
+        """Return the dB that a plan lacks: 0 or less if it is good."""
+        if not self._is_sound(outcome):
             return math.inf
-        return -math.inf if goal.min_sqnr is None else goal.min_sqnr - decibels
+        lacks = [max(each.shortfall(each.error.value), 1e-9) for each in self._rejections(outcome)]
+        for each in () if self.trials.may_only_reject else self._requirements(outcome.fitted):
+            lacks.append(each.shortfall(each.cautious) - benefit_db)
+            lacks += [each.shortfall(each.error.value)] * each.rejects
+        return max(lacks, default=-math.inf)
+
+    def _is_sound(self, outcome: Outcome) -> bool:
+        """Return whether a plan fits, runs, breaks no output and has the user's metric."""
+        least = self.goal.min_metric
+        return (
+            self._fits(outcome)
+            and (least is None or (outcome.metric or 0) >= least)
+            and all(m is not None and not m.is_broken for m in (outcome.fitted, outcome.held_back))
+        )
 
     def _fits(self, outcome: Outcome) -> bool:
         return self.goal.max_bytes is None or outcome.nbytes <= self.goal.max_bytes
 
     def _is_good(self, outcome: Outcome, benefit_db: float = 0) -> bool:
-        found = outcome.score
-        decibels = min(found.sqnr_db, found.cautious_db + benefit_db, outcome.held_back_db)
-        return self._fits(outcome) and self._shortfall(outcome, decibels) <= 0
+        return self._shortfall(outcome, benefit_db) <= 0
 
     def _nearest(self) -> Outcome:
         """One that only the held-back samples pass is still what verification asks for."""
-        tried = [outcome for outcome, _ in self._tried if self._fits(outcome)]
-        if passing := [o for o in tried if self._shortfall(o, o.held_back_db) <= 0]:
-            best = max(passing, key=lambda outcome: outcome.score.sqnr_db)
-            if not self._is_good(best):
+        tried = [each.outcome for each in self._tried if self._fits(each.outcome)]
+        if not (passing := [o for o in tried if self._is_sound(o) and not self._rejections(o)]):
+            return max(tried, key=lambda o: (o.metric or 0, _lowest_db(o.held_back), -o.loss))
+        best = min(passing, key=self._shortfall)
+        for each in self._requirements(best.fitted):
+            if each.cautious > each.limit:
                 self.warnings.append(
-                    "The result passes on the held-back samples, but the others suggest as little"
-                    f" as {best.score.cautious_db:.1f} dB on new data, and no plan does better."
+                    "The result passes on the held-back samples, but the others suggest that"
+                    f" {each.subject} only {each.figure(each.cautious)} on new data, and no plan"
+                    " does better."
                 )
-            return best
-        return max(tried, key=lambda o: (o.metric or 0, o.held_back_db))
+                break
+        return best
+
+    def _say_what_was_rejected(self) -> None:
+        def passes_when_fitted(outcome: Outcome) -> bool:
+            own = self._requirements(outcome.fitted)
+            return self.trials.may_only_reject or all(each.cautious <= each.limit for each in own)
+
+        outcomes = (each.outcome for each in self._tried)
+        if count := sum(bool(self._rejections(o)) and passes_when_fitted(o) for o in outcomes):
+            self.notes.append(
+                f"The samples that judge rejected {counted(count, 'plan')}, so their figures for"
+                " the chosen one may be a little high."
+            )
 
     def _report(self, chosen: Outcome) -> SearchReport:
-        goal, trials = self.goal, []
-        for outcome, time_share in self._tried:
-            figures = outcome.judged_db, outcome.metric, outcome.latency_ms
-            verdicts = self._is_good(outcome), outcome is chosen
-            trials.append(
-                Trial(len(outcome.raised), outcome.nbytes, time_share, *figures, *verdicts)
-            )
+        goal, trials = (
+            self.goal,
+            [self._trial(each, each.outcome is chosen) for each in self._tried],
+        )
         bars = goal.min_sqnr, goal.min_metric, goal.max_bytes
-        return SearchReport(*bars, goal.prefer, self.trials.sample_count, trials)
+        repairs = None if goal.is_set else self._fault_of(self._tried[0].outcome)
+        count = self.trials.sample_count
+        return SearchReport(*bars, goal.prefer, count, trials, goal.min_agreement, repairs)
+
+    def _trial(self, tried: _Tried, is_chosen: bool) -> Trial:
+        outcome, fitted = tried.outcome, tried.outcome.fitted
+        found = fitted.disagreement if fitted else None
+        return Trial(
+            len(outcome.raised),
+            outcome.nbytes,
+            tried.rung.time_share,
+            min(_lowest_db(fitted, is_cautious=True), _lowest_db(outcome.held_back)),
+            outcome.metric,
+            self.trials.latency_of(outcome) if self.goal.is_set else None,
+            self._is_good(outcome) if self.goal.has_bar or not self.goal.is_set else True,
+            is_chosen,
+            1 - found.value if found else None,
+            fitted.task.loss(fitted.scores).value if fitted and fitted.scores else None,
+            tried.name,
+        )
+
+    def _fault_of(self, default: Outcome) -> str:
+        if not self._is_sound(default):
+            return "it breaks an output"
+        own = [each for each in self._requirements(default.fitted) if each.cautious > each.limit]
+        for each in (*(each for each in own if not each.is_met), *self._rejections(default)):
+            return each.complaint()
+        likely = own[0].figure(own[0].cautious)
+        return f"on new data {own[0].subject} perhaps {likely}, past {own[0].bound(own[0].limit)}"
 
 
-def missed(goal: Goal, outcome: Outcome | None, nbytes: int) -> str | None:
-    """What verification does not know to check."""
+def _lowest_db(measured: Measurement | None, *, is_cautious: bool = False) -> float:
+    if measured is None:
+        return -math.inf
+    noises = [output.noise for output in measured.amounts]
+    return decibels(max((x.cautious if is_cautious else x.value for x in noises), default=0))
+
+
+def missed(goal: Goal, bar: Bar, outcome: Outcome | None, nbytes: int) -> str | None:
+    """Return the failures that verification does not know to check."""
     if goal.max_bytes is not None and nbytes > goal.max_bytes:
         return f"the smallest plan takes {nbytes / 1e6:.4g} MB, over {goal.max_bytes / 1e6:g} MB"
+    if not goal.is_set and outcome is not None and outcome.held_back is not None:
+        for each in bar.requirements(outcome.held_back):
+            if each.is_agreement and each.error.interval()[0] > each.limit:
+                return each.complaint()
     if goal.min_metric is None:
         return None
     if outcome is None or outcome.metric is None:
@@ -124,4 +239,9 @@ def missed(goal: Goal, outcome: Outcome | None, nbytes: int) -> str | None:
 def way_out_of(record: SearchReport) -> str:
     limit = "fits in --max-size" if record.max_bytes else "still quantizes anything"
     plans = counted(len(record.trials), "plan")
-    return f"That is the best of {plans}, up to the finest that {limit}. Ask for less."
+    advice = (
+        "To accept that, give a lower --min-sqnr or --min-agreement."
+        if record.repairs
+        else "Ask for less."
+    )
+    return f"That is the best of {plans}, up to the finest that {limit}. {advice}"

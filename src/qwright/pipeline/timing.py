@@ -1,6 +1,5 @@
 """Time an original and its result on this machine's CPU, and enter the figures in a report."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -47,12 +46,11 @@ def time_both(
         run, convert = load()
         return speed_of(run, decoder, convert(prompt), seconds / 2)
 
-    # bfloat16 runs only as its twin, and a verdict says if the runtime's optimizer fails.
-    with contextlib.suppress(RunError):
+    try:
         if reference.causal and len(known := list(filter(None, decoders))) == 2:
             prompt = known[0].shortened(feed, PROMPT_TOKENS)
             for load, decoder, summary in zip(loaders, known, summaries, strict=True):
-                time_decoder(load, decoder, prompt).enter(summary)
+                time_decoder(load, decoder, prompt).enter(summary, report.notes)
             report.notes += [NO_CACHE_NOTE] * any(map(decodes_without_context, known))
         elif max(summary.bytes for summary in summaries) > TIMED_UP_TO:
             for load, summary in zip(loaders, summaries, strict=True):
@@ -60,6 +58,8 @@ def time_both(
         else:
             times = median_milliseconds(list(map(loaded, loaders)), seconds)
             report.before.latency_ms, report.after.latency_ms = times
+    except RunError as error:  # as for bfloat16, which runs only as its twin
+        report.notes.append(f"The models were not timed: {error}.")
 
 
 def slowdown_warnings(report: Report) -> list[str]:

@@ -7,82 +7,109 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.job import Job
 from qwright.pipeline.timing import TIMED_UP_TO
-from qwright.quantization.samples import Samples
-from qwright.quantization.search.bench import Bench, Score, score
 from qwright.quantization.search.goal import Metric
 from qwright.quantization.search.ranking import Raised
 from qwright.quantization.settings import Settings
+from qwright.quantization.workers import farm
 from qwright.report import InputError, progress
 from qwright.runtime.emulation import narrows, rounding_twin
 from qwright.runtime.portable import Portable
-from qwright.runtime.session import RunError
+from qwright.runtime.session import Feed, RunError
+from qwright.verification.judge import Comparison, Judge, Measurement
 from qwright.verification.latency import median_milliseconds
+from qwright.verification.reference import Reference
 from qwright.verification.speed import runner
 
-_MOST_SAMPLES = {"low": 16, "normal": 64, "high": 256}
 _RANKING_SAMPLES = 4
-_BROKEN = Score(-math.inf, -math.inf)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
+    """A plan that does not run has no measurement."""
+
     raised: Raised
     nbytes: int
-    score: Score  # on the samples that the search may learn from
-    held_back_db: float  # as verification will find it
-    metric: float | None
-    latency_ms: float | None
+    fitted: Measurement | None = None  # on the samples that the search may learn from
+    held_back: Measurement | None = None  # as verification will find it
+    metric: float | None = None
 
     @property
-    def judged_db(self) -> float:
-        return min(self.score.cautious_db, self.held_back_db)
+    def loss(self) -> float:
+        return math.inf if self.fitted is None else self.fitted.loss()
 
 
 class Trials:
+    """Where no samples were fitted to, those that judge are the only ones."""
+
     def __init__(
         self,
         job: Job,
         settings: Settings,
-        samples: Samples | None,
         metric: Metric | None,
         build: Callable[[Raised], Skeleton],
+        warnings: list[str],
     ) -> None:
-        self._job, self._metric, self._build = job, metric, build
-        reference = job.reference(optimized=True)
-        self.feeds = reference.feeds
-        bench = functools.partial(Bench, job.original, reference.names)
-        self._held_back = self._bench = bench(self.feeds)
-        if samples is not None and samples.unseen():
-            self._bench = bench(samples.fitted(_MOST_SAMPLES[settings.effort]))
+        self._job, self._metric, self._build, self._warnings = job, metric, build, warnings
+        self._held_back = job.reference(optimized=True)
+        self._fitted = job.calibration or self._held_back
         # This machine's CPU says nothing of a back end's time, or of 16-bit floats'.
         self._is_timed = not (settings.target.partitions or settings.half)
         self._count = 0
 
     @property
     def sample_count(self) -> int:
-        return sum(map(len, {self._bench, self._held_back}))
+        return sum(len(reference.feeds) for reference in {self._fitted, self._held_back})
+
+    @property
+    def may_only_reject(self) -> bool:
+        """Whether all the samples come from --eval-data."""
+        return self._fitted is self._held_back and self._held_back.on_data
 
     def size_of(self, raised: Raised) -> int:
         return self._job.draft(self._build(raised)).size
 
-    def noise_of(self, raised: Raised) -> float:
-        """Noise over signal, on a few samples."""
+    def loss_on(self, reference: Reference, raised: Raised) -> float:
+        """Return a plan's loss on a few samples."""
         with contextlib.closing(self._portable(self._build(raised))) as model:
-            return float(10 ** (-max(_score(self._bench, model, _RANKING_SAMPLES).sqnr_db, 0) / 10))
+            found = self._measure(model, reference.first(_RANKING_SAMPLES))
+        return 1 if found is None else min(found.loss(), 1)
 
     def outcome_of(self, raised: Raised) -> Outcome:
         self._count += 1
         draft = self._job.draft(self._build(raised))
         progress(f"Trying plan {self._count}")
         with contextlib.closing(self._portable(draft.skeleton)) as model:
-            found = _score(self._bench, model)
-            held_back = found if self._held_back is self._bench else _score(self._held_back, model)
+            if (fitted := self._measure(model, self._fitted)) is None:
+                return Outcome(raised, draft.size)
+            is_same = self._held_back is self._fitted
+            held_back = fitted if is_same else self._measure(model, self._held_back)
             metric = self._users_figure(self._metric, model) if self._metric else None
-        return Outcome(raised, draft.size, found, held_back.sqnr_db, metric, self._latency(draft))
+        return Outcome(raised, draft.size, fitted, held_back, metric)
+
+    def latency_of(self, outcome: Outcome) -> float | None:
+        if not self._is_timed or outcome.nbytes > TIMED_UP_TO or outcome.held_back is None:
+            return None
+        draft = self._job.draft(self._build(outcome.raised))
+        try:
+            run = functools.partial(runner(draft.written()), self._held_back.feeds[0])
+            return median_milliseconds([run], seconds=0.1)[0]
+        finally:
+            draft.discard()
+
+    def _measure(self, model: Portable, reference: Reference) -> Measurement | None:
+        judge, samples = reference.judge, reference.samples()
+        try:
+            found = farm(_compare, samples, model, judge, nbytes=4 * reference.sample_bytes)
+            return judge.measurement(list(found))
+        except RunError as error:
+            if (
+                text := f"A plan was passed over, since it does not run: {error}."
+            ) not in self._warnings:
+                self._warnings.append(text)
+            return None
 
     def _portable(self, skeleton: Skeleton) -> Portable:
         is_narrow = narrows(self._job.source.skeleton, skeleton)
@@ -106,20 +133,7 @@ class Trials:
         except (TypeError, ValueError) as error:
             raise InputError(f"The metric must give one number, not {figure!r:.60}.") from error
 
-    def _latency(self, draft: Draft) -> float | None:
-        if not self._is_timed or draft.size > TIMED_UP_TO:
-            return None
-        try:
-            run = functools.partial(runner(draft.written()), self.feeds[0])
-            return median_milliseconds([run], seconds=0.1)[0]
-        except RunError:
-            return None
-        finally:
-            draft.discard()
 
-
-def _score(bench: Bench, model: Portable, count: int | None = None) -> Score:
-    try:
-        return score(bench.energies(model, count))
-    except RunError:  # which verification explains, if this plan is the one that is left
-        return _BROKEN
+def _compare(model: Portable, judge: Judge, sample: tuple[Feed, Feed]) -> Comparison:
+    feed, expected = sample
+    return judge.compare(feed, expected, model.run(feed)[0])

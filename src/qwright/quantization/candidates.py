@@ -54,10 +54,16 @@ class _Weights:
         self._highest = settings.highest_weight
         self._energy = site.fitted.energy / site.fitted.rows
         self._dense: list[tuple[Array, int]] = []
+        self._grouped = 0.0  # rounded to nearest, and the same under any smoothing
         for layer in site.readers:
             by_channel = layer.by_input_channel()  # [channel, place in the window, output]
             self.importance += np.einsum("cko,cko->c", by_channel, by_channel)
-            if not layer.is_grouped:
+            if layer.is_grouped:
+                steps = np.abs(by_channel).max(axis=1).astype(float) / self._highest
+                self._grouped += (
+                    self._energy @ np.square(steps).sum(axis=1) / 12 * by_channel.shape[1]
+                )
+            else:
                 self._dense.append((np.abs(by_channel).max(axis=1), by_channel.shape[1]))
                 self.peak = np.maximum(self.peak, self._dense[-1][0].max(axis=1))
 
@@ -68,7 +74,7 @@ class _Weights:
         noise = sum(
             float(s @ s) / 12 * places for s, (_, places) in zip(steps, self._dense, strict=True)
         )
-        return _AFTER_FEEDBACK * noise * float(self._energy @ factors**-2)
+        return self._grouped + _AFTER_FEEDBACK * noise * float(self._energy @ factors**-2)
 
 
 def _smoothings(site: Site, weight_peak: Array) -> Iterator[Array]:
@@ -91,14 +97,12 @@ def _with_smoothing(
 ) -> Iterator[Candidate]:
     factors = np.ones(len(weights.importance), FLOAT32) if smoothing is None else smoothing
     importance, weight_error = weights.importance * factors**2, weights.error(factors)
-    parts = [part for part in (site.fitted, site.unseen) if part.rows]
-    histograms = [part.histogram(factors, importance) for part in parts]
-    rows = sum(part.rows for part in parts)
+    histogram, rows = site.fitted.histogram(factors, importance), site.fitted.rows
 
     limits = np.iinfo(settings.activations)
     steps = limits.max - limits.min
     extremes = float((site.fitted.low / factors).min()), float((site.fitted.high / factors).max())
-    counted, tail = histograms[0], site.fitted.tail(factors, importance, site.bounds)
+    counted, tail = histogram, site.fitted.tail(factors, importance, site.bounds)
     if settings.calibration == "percentile":
         counted = site.fitted.histogram(factors, np.ones_like(importance))
     elif settings.calibration == "search":
@@ -108,17 +112,13 @@ def _with_smoothing(
             float(tail.values.max(initial=extremes[1])),
         )
     low, high = choose_range(counted, *extremes, settings.calibration, steps)
-    # The range is fitted to some samples and judged on the others too, where it may clip.
-    judges = [*histograms, tail]
-    static = sum(float(range_error(h, np.array(low), np.array(high), steps)) for h in judges)
+    static = float(range_error(histogram.plus(tail), np.array(low), np.array(high), steps))
     grid = grid_for(low, high, settings.activations)
     yield Candidate(Scheme.STATIC_INT8, smoothing, grid, static / rows, weight_error)
     if site.is_image:
         return
-    dynamic = 0.0
-    for part, histogram in zip(parts, histograms, strict=True):
-        spans = np.array([(b / factors).max() - (a / factors).min() for a, b in part.extremes])
-        dynamic += float(rounding_error(histogram, spans / 255).mean())
+    spans = [(b / factors).max() - (a / factors).min() for a, b in site.fitted.run_extremes]
+    dynamic = float(rounding_error(histogram, np.array(spans, float) / 255).mean())
     yield Candidate(Scheme.DYNAMIC_INT8, smoothing, None, dynamic / rows, weight_error)
     if smoothing is None:
         yield Candidate(Scheme.INT8_WEIGHT, None, None, 0, weight_error)

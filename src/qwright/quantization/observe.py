@@ -19,7 +19,6 @@ from qwright.report import progress
 from qwright.runtime.parts import Part, needed_after
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
-from qwright.runtime.sizes import is_mask
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
 
@@ -54,7 +53,7 @@ def observe(
     """Fills each site's statistics, and returns the moments of these layers' inputs."""
     Names(model)
     parts = parts_of(model, with_moments, scratch, [str(site.value.name) for site in sites])
-    observer = Observer(model, parts, sites, with_moments, samples)
+    observer = Observer(parts, sites, with_moments, samples)
     moments: dict[Layer, Moments] = {}
     for part in parts:
         moments |= observer.pass_through(part)
@@ -67,7 +66,6 @@ class Observer:
 
     def __init__(
         self,
-        model: ir.Model,
         parts: Sequence[Part],
         sites: Sequence[Site],
         with_moments: Sequence[Layer],
@@ -75,8 +73,8 @@ class Observer:
         *,
         levels_rows: bool = False,
     ) -> None:
-        self._parts, self._samples, self._levels_rows = parts, samples, levels_rows
-        self._masks = [str(value.name) for value in model.graph.inputs if is_mask(value)]
+        self._parts, self._levels_rows = parts, levels_rows
+        self._signature = samples.judge.signature
         narrow = [layer for layer in with_moments if layer.inner_size <= _WIDEST_MOMENTS]
         self._windows = {
             part: {layer: Window.of(layer) for layer in narrow if layer.output in part.defines}
@@ -86,9 +84,9 @@ class Observer:
         for site in sites:  # an input of the model is seen in the part of its first reader
             names = [str(site.value.name), *(layer.output for layer in site.readers)]
             home = next((p for n in names for p in parts if n in p.defines), parts[0])
-            self._lenses[home][site] = Lens(names[0], site.is_image, not site.is_shared)
+            self._lenses[home][site] = Lens(names[0], site.is_image, not site.holds_mask)
         self._later = needed_after(parts, {part: self._watch(part, set()).taps for part in parts})
-        self._states = samples.everything
+        self._states = samples.feeds
 
     def pass_through(self, part: Part) -> dict[Layer, Moments]:
         watch, total = self._watch(part, self._later[part]), len(self._states)
@@ -96,11 +94,10 @@ class Observer:
         moments: dict[Window, Moments] = {}
 
         def advance() -> Iterator[Feed]:
-            jobs, done = shards(self._states, self._samples), 0
+            jobs, done = shards(self._states), 0
             for seen in farm(observe_shard, jobs, part, watch, nbytes=part.nbytes):
-                for site, (fitted, unseen) in zip(self._lenses[part], seen.statistics, strict=True):
-                    site.fitted.merge(fitted)
-                    site.unseen.merge(unseen)
+                for site, statistics in zip(self._lenses[part], seen.statistics, strict=True):
+                    site.fitted.merge(statistics)
                 while seen.moments:
                     window, sums = seen.moments.popitem()
                     if moments.setdefault(window, sums) is not sums:
@@ -116,4 +113,5 @@ class Observer:
         """Layers that see the same rows of the same tensor share their moments."""
         windows = list(dict.fromkeys(self._windows[part].values()))
         lenses = list(self._lenses[part].values())
-        return Watch(lenses, windows, self._masks, {*later, *self._masks}, self._levels_rows)
+        later = {*later, *self._signature.masks}
+        return Watch(lenses, windows, self._signature, later, self._levels_rows)

@@ -1,16 +1,16 @@
 """Measure what quantizing each tensor alone does to the model's outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import DQ, Q, required
-from qwright.graph.randomness import random_values
 from qwright.graph.skeleton import Skeleton
 from qwright.kernels.formats import FLOAT32
 from qwright.quantization.candidates import Candidate
+from qwright.quantization.samples import Samples
 from qwright.quantization.search.twin import Twin
 from qwright.quantization.sites import Site
 from qwright.quantization.workers import farm
@@ -18,48 +18,44 @@ from qwright.report import progress
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.quantizers import add_quantizer
 from qwright.runtime.portable import Portable
-from qwright.runtime.session import Feed
 from qwright.targets import Target
-from qwright.verification.measures import Meter
+from qwright.verification.judge import Comparison
 
 _SELECTOR = "qwright:quantized_tensor"
 _SITES_PER_JOB = 16
 
 
-def output_noise(
+def output_loss(
     model: ir.Model,
     probes: Mapping[Site, Candidate],
-    feeds: Sequence[Feed],
+    samples: Samples,
     target: Target,
     scratch: Path,
 ) -> dict[Site, float]:
-    """Noise over signal at the outputs, for each site. Empty if no output can show it.
+    """Return the task's loss with each site quantized alone. Empty if no output can show it.
 
     One model holds every site's quantizer behind an If, so the runtime loads it only once.
     """
-    chance = random_values(model)
-    outputs = [str(value.name) for value in model.graph.outputs if value not in chance]
-    if not (outputs and feeds and probes):
+    if not (samples.judge.names and samples.feeds and probes):
         return {}
     switchable, count = Portable(_switchable(model, probes, target), scratch), len(probes)
     jobs = (range(i, min(i + _SITES_PER_JOB, count)) for i in range(0, count, _SITES_PER_JOB))
-    noises: list[float] = []
-    for found in farm(_probe, jobs, switchable, feeds, outputs):
-        noises += found
-        progress(f"Measuring the sensitivity of tensor {len(noises):,} of {count:,}")
+    losses: list[float] = []
+    for found in farm(_probe, jobs, switchable, samples):
+        losses += found
+        progress(f"Measuring the sensitivity of tensor {len(losses):,} of {count:,}")
     switchable.close()
-    return dict(zip(probes, noises, strict=True))
+    return dict(zip(probes, losses, strict=True)) if any(losses) else {}
 
 
-def _probe(model: Portable, feeds: Sequence[Feed], outputs: list[str], sites: range) -> list[float]:
-    meters = {site: [Meter(name) for name in outputs] for site in sites}
-    for feed in feeds:
+def _probe(model: Portable, samples: Samples, sites: range) -> list[float]:
+    judge, comparisons = samples.judge, {site: list[Comparison]() for site in sites}
+    for feed in samples.feeds:
         expected, _ = model.run({**feed, _SELECTOR: np.array(-1)})
-        for site, own in meters.items():
+        for site, own in comparisons.items():
             found, _ = model.run({**feed, _SELECTOR: np.array(site)})
-            for meter in own:
-                meter.add(expected[meter.name], found[meter.name])
-    return [sum(map(Meter.noise_share, own)) for own in meters.values()]
+            own.append(judge.compare_for_loss(feed, expected, found))
+    return [judge.measurement(own).loss() for own in comparisons.values()]
 
 
 def _switchable(model: ir.Model, probes: Mapping[Site, Candidate], target: Target) -> Skeleton:

@@ -130,6 +130,11 @@ class Settings:
         return BlockFormat(bits, size, self.symmetric, negative_scales, self.half is not None)
 
     @property
+    def bits(self) -> int:
+        """Of the narrowest weights."""
+        return int((self.integer_format or "int16").removeprefix("int"))
+
+    @property
     def is_static_only(self) -> bool:
         return self.ranges == "static" or self.activations != "uint8" or self.is_whole
 

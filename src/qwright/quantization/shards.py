@@ -1,5 +1,6 @@
 """What a few samples show in one part of a model. It is all plain data, so it can run anywhere."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from qwright.graph.operators import attribute, required
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.quantization.layers import Layer
-from qwright.quantization.samples import Samples
 from qwright.quantization.statistics import ChannelStatistics, Moments
 from qwright.runtime.parts import Part
 from qwright.runtime.session import Feed
+from qwright.runtime.signature import Signature
 
 # Fixed, so that sums are taken in one order however many workers there are.
 _SAMPLES_PER_SHARD = 8
@@ -72,7 +73,7 @@ class Watch:
 
     lenses: list[Lens]
     windows: list[Window]
-    masks: list[str]
+    signature: Signature
     later: set[str]  # what the next state must hold
     levels_rows: bool
 
@@ -85,41 +86,47 @@ class Watch:
 class Shard:
     first: int  # the number of its first sample
     states: Sequence[Feed]
-    is_fitted: list[bool]
 
 
 @dataclass(frozen=True)
 class Seen:
     states: list[Feed]
-    statistics: list[tuple[ChannelStatistics, ChannelStatistics]]  # fitted and unseen, by lens
+    statistics: list[ChannelStatistics]  # by lens
     moments: dict[Window, Moments]
 
 
-def shards(states: Sequence[Feed], samples: Samples) -> Iterator[Shard]:
+def shards(states: Sequence[Feed]) -> Iterator[Shard]:
     for first in range(0, len(states), _SAMPLES_PER_SHARD):
-        own = states[first : first + _SAMPLES_PER_SHARD]
-        yield Shard(first, own, [samples.is_fitted(first + i) for i in range(len(own))])
+        yield Shard(first, states[first : first + _SAMPLES_PER_SHARD])
 
 
 def observe_shard(part: Part, watch: Watch, shard: Shard) -> Seen:
-    statistics = [(ChannelStatistics(), ChannelStatistics()) for _ in watch.lenses]
+    statistics = [ChannelStatistics() for _ in watch.lenses]
     seen = Seen([], statistics, {window: Moments() for window in watch.windows})
     rng = np.random.default_rng(shard.first)
-    for state, is_fitted in zip(shard.states, shard.is_fitted, strict=True):
+    for state in shard.states:
         state, tensors = part.run(state, watch.later, watch.taps)
         seen.states.append(state)
-        masks = [state[name] for name in watch.masks if name in state]
-        for lens, (fitted, unseen) in zip(watch.lenses, statistics, strict=True):
+        kept_in = functools.cache(functools.partial(watch.signature.kept_inside, feed=state))
+        for lens, own in zip(watch.lenses, statistics, strict=True):
             for tensor in tensors[lens.tensor]:
-                rows = _rows(tensor, lens.is_image, masks if lens.is_masked else [])
-                (fitted if is_fitted else unseen).add(rows)
-        for window, sums in seen.moments.items() if is_fitted else ():
+                rows, positions = _rows(tensor, lens.is_image)
+                if (kept := kept_in(positions) if lens.is_masked else None) is None:
+                    own.add(_finite(rows))
+                elif kept.any():
+                    own.add(_finite(rows[kept]), hidden=rows[~kept])
+        for window, sums in seen.moments.items():
             for tensor in tensors[window.tensor]:
+                rows, positions = _rows(tensor, bool(window.kernel))
+                kept = kept_in(positions)
                 if window.kernel:
-                    rows = _finite(window.patches(tensor, rng))
-                else:
-                    rows = _rows(tensor, False, masks)
-                sums.add(_levelled(rows) if watch.levels_rows else rows)
+                    if kept is not None:
+                        tensor = np.where(kept.reshape(len(tensor), 1, -1), tensor, 0)
+                    rows = window.patches(tensor, rng)
+                elif kept is not None:
+                    rows = rows[kept]
+                if len(rows):
+                    sums.add(_levelled(_finite(rows)) if watch.levels_rows else _finite(rows))
     for sums in seen.moments.values():
         sums.flush()
     return seen
@@ -134,17 +141,12 @@ def _levelled(rows: Array) -> Array:
     return levelled
 
 
-def _rows(tensor: Array, is_image: bool, masks: list[Array]) -> Array:
-    """One row for each position that no mask hides."""
+def _rows(tensor: Array, is_image: bool) -> tuple[Array, tuple[int, ...]]:
+    """Return a row of channels for each position, and the shape in which the positions lie."""
     if is_image:
         channels_first = tensor[0] if len(tensor) == 1 else tensor.swapaxes(0, 1)
-        return _finite(channels_first.reshape(tensor.shape[1], -1).T)
-    rows = tensor.reshape(-1, *tensor.shape[-1:] or [1])
-    for mask in masks:
-        fits = mask.ndim == 2 and tensor.shape[:-1] in (mask.shape, (mask.size,))
-        if fits and mask.any() and np.isin(mask, (0, 1)).all():
-            return _finite(rows[mask.ravel() != 0])
-    return _finite(rows)
+        return channels_first.reshape(tensor.shape[1], -1).T, (len(tensor), *tensor.shape[2:])
+    return tensor.reshape(-1, *tensor.shape[-1:] or [1]), tensor.shape[:-1]
 
 
 def _finite(rows: Array) -> Array:

@@ -36,10 +36,10 @@ class Site:
     readers: list[Layer] = field(default_factory=list)
     writer: ir.Node | None = None  # the convolution or connector that gives it as codes
     is_shared: bool = False  # all that read it get the codes, whatever writes it
+    holds_mask: bool = False  # so its range must cover the positions that the mask hides
     dtype: ir.DataType = ir.DataType.FLOAT  # where no reader shows it
     pooled_from: "Site | None" = None  # MaxPool runs on the codes as they are, so that one decides
     fitted: ChannelStatistics = field(default_factory=ChannelStatistics)
-    unseen: ChannelStatistics = field(default_factory=ChannelStatistics)
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -14,6 +14,7 @@ _SAMPLES_WITH_EXTREMES = 64
 _TAIL = -np.log1p(-(np.arange(8) + 0.5) / 8)  # evenly spaced quantiles of an exponential
 _NEIGHBOURS = 4  # a value that is clipped takes some beside it along
 _LARGEST = float(np.finfo(FLOAT32).max)
+_HUGE = 1e12  # which stands for NaN in a range, and can still be squared
 _WAITING_ELEMENTS = 1 << 21
 
 
@@ -34,10 +35,14 @@ class ChannelStatistics:
     def __init__(self) -> None:
         self.rows = 0
         self.extremes: list[tuple[Array, Array]] = []  # of each of the first samples, by channel
+        self.run_extremes: list[tuple[Array, Array]] = []  # with padding, as a dynamic range has it
         self._first_bin = 0
 
-    def add(self, rows: Array) -> None:
-        """One sample's finite values, with channels along the second axis."""
+    def add(self, rows: Array, hidden: Array | None = None) -> None:
+        """Add one sample's finite values, with channels along the second axis.
+
+        The `hidden` rows are its padding, which may hold anything.
+        """
         found = value_range(rows, axis=1)
         low, high = np.minimum(found.low, 0), np.maximum(found.high, 0)
         if not self.rows:
@@ -55,6 +60,10 @@ class ChannelStatistics:
         self.rows += len(rows)
         if len(self.extremes) < _SAMPLES_WITH_EXTREMES:
             self.extremes.append((low, high))
+            if hidden is not None and hidden.size:
+                bounded = np.nan_to_num(hidden.astype(FLOAT32), nan=_HUGE).clip(-_HUGE, _HUGE)
+                low, high = np.minimum(low, bounded.min(0)), np.maximum(high, bounded.max(0))
+            self.run_extremes.append((low, high))
 
     def merge(self, other: "ChannelStatistics") -> None:
         """Take over the samples of `other`, which is used up."""
@@ -66,7 +75,9 @@ class ChannelStatistics:
             self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
             self.energy, self._counts = self.energy + other.energy, self._counts + other._counts
             self.rows += other.rows
-            self.extremes += other.extremes[: _SAMPLES_WITH_EXTREMES - len(self.extremes)]
+            room = _SAMPLES_WITH_EXTREMES - len(self.extremes)
+            self.extremes += other.extremes[:room]
+            self.run_extremes += other.run_extremes[:room]
 
     def histogram(self, factors: Array, importance: Array) -> Histogram:
         """Of all channels, each divided by its factor and counted by its importance."""

@@ -80,7 +80,8 @@ def smooth_in_float(choice: Choice, edit: Editor, store: WeightStore) -> None:
 
 def _key(choice: Choice) -> Hashable:
     arrays = choice.smoothing, choice.output_smoothing, choice.shift
-    return choice.layer, choice.scheme in _INTEGER_PRODUCTS, choice.grid, *map(id, arrays)
+    is_multiplied = choice.scheme in _INTEGER_PRODUCTS
+    return choice.layer, is_multiplied, choice.grid, choice.moments, *map(id, arrays)
 
 
 def _smoothed(choice: Choice, *, takes_bias: bool) -> tuple[Array, Array | None]:

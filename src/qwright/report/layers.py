@@ -30,6 +30,7 @@ class LayerError:
     rounding_db: float | None = None
     output_db: float | None = None  # what its own error alone leaves of the model's outputs
     keep: str | None = None  # the pattern for `--keep`
+    loss: float | None = None  # that its own error alone causes, by which layers are ranked
 
 
 @dataclass

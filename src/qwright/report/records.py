@@ -70,6 +70,23 @@ class OutputError:
     max_abs_error: float
     new_non_finite: int = 0
     mismatch: str | None = None  # a difference that is not a matter of degree, such as the shape
+    sqnr_interval_db: list[float] | None = None  # at 95%
+    agreement: float | None = None  # the share of labels that are equal, or of rows that match
+    compared: str | None = None  # what the SQNR is of, if not of all values as they lie
+
+
+@dataclass
+class TaskResult:
+    """How far the result agrees with the original, in terms of what the model is for."""
+
+    name: str
+    found_from: str  # what the guess rests on
+    agreement: float | None = None  # from 0 to 1. There is none without data, or for `tensor`.
+    interval: list[float] | None = None  # at 95%
+    samples: int = 0
+    summary: str | None = None  # the agreement in words
+    loss: float | None = None  # which plans lower
+    loss_interval: list[float] | None = None
 
 
 @dataclass
@@ -107,6 +124,7 @@ class Verification:
     language: PredictionError | None = None
     backend: BackendRun | None = None  # where the figures come from, if not from the CPU
     on_cpu: "Verification | None" = None  # the check that came before the back end's
+    task: TaskResult | None = None  # after a lossy change, and in `compare`
 
 
 @dataclass
@@ -185,6 +203,9 @@ class Trial:
     latency_ms: float | None = None
     meets_goal: bool = False
     chosen: bool = False
+    agreement: float | None = None  # the task's, on the calibration samples
+    loss: float | None = None
+    name: str | None = None  # of a plan that is always a candidate
 
 
 @dataclass
@@ -197,6 +218,8 @@ class SearchReport:
     prefer: str
     samples: int  # on which the trials were measured
     trials: list[Trial]
+    min_agreement: float | None = None
+    repairs: str | None = None  # how the default plan fell under its floor, if no goal was given
 
 
 @dataclass
@@ -247,4 +270,6 @@ class Report:
 def _plain(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return None
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
     return value.value if isinstance(value, enum.Enum) else value

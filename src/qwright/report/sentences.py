@@ -12,8 +12,10 @@ from qwright.report.records import (
     Fidelity,
     OutputError,
     PredictionError,
+    SearchReport,
     ShapeReport,
     Status,
+    TaskResult,
     TensorInfo,
     Verification,
 )
@@ -57,8 +59,44 @@ def of_verification(record: Verification, *, is_cast: bool) -> Conclusion:
         converted = " in the original's types" * is_cast
         return Conclusion(f"Verified: {kept}{converted}, {basis}.", "good")
     same = " The outputs are identical." * all(error.identical for error in record.outputs)
-    hint = " Give --data for figures on real ones." * (record.inputs != "data" and not same)
-    return Conclusion(f"Measured {basis}.{same}{hint}", "plain")
+    if record.inputs != "data" and not same:
+        return Conclusion(f"Measured {basis}, which are no evidence for real ones.", "plain")
+    return Conclusion(f"Measured {basis}.{same}", "plain")
+
+
+def advice(record: Verification) -> str | None:
+    is_guess = record.status is Status.MEASURED and record.inputs != "data"
+    differs = not all(error.identical for error in record.outputs)
+    return "Give --data for figures on real inputs." if is_guess and differs else None
+
+
+def of_task(task: TaskResult) -> str:
+    return f"Task: {task.name}, since {task.found_from}."
+
+
+def of_search(search: SearchReport) -> str:
+    default, chosen = search.trials[0], next(trial for trial in search.trials if trial.chosen)
+    tried = f"{counted(len(search.trials), 'plan')} tried"
+    if search.repairs is not None:
+        taken = chosen.name or f"a higher precision for {counted(chosen.raised, 'layer')}"
+        outcome = "none is better" if chosen is default else f"chose {taken}"
+        return f"{tried}, since in the default plan {search.repairs}; {outcome}"
+    span = f"from {default.sqnr_db:.1f} dB to {chosen.sqnr_db:.1f} dB"
+    if search.min_agreement is not None and None not in (default.agreement, chosen.agreement):
+        span = f"from {default.agreement:.1%} to {chosen.agreement:.1%} agreement"
+    return f"{tried}, {span} on {counted(search.samples, 'sample')}"
+
+
+def sqnr_interval(error: OutputError) -> str:
+    return "{:.1f} to {:.1f}".format(*error.sqnr_interval_db) if error.sqnr_interval_db else ""
+
+
+def of_comparison(error: OutputError) -> str | None:
+    """Say what an output's figures are of, unless that is all its values as they lie."""
+    if error.compared is None or error.identical:
+        return None
+    agreement = "" if error.agreement is None else f"; {error.agreement:.1%} agree"
+    return f"{error.compared}{agreement}"
 
 
 def of_check(found: CheckReport, target: str) -> Conclusion:
@@ -95,9 +133,11 @@ def on_cpu(record: Verification, *, is_cast: bool) -> str:
     return f"On the CPU: the lowest SQNR is {worst:.1f} dB, on {counted(record.samples, 'sample')}."
 
 
-def predictions(error: PredictionError) -> str:
+def predictions(error: PredictionError, task: TaskResult | None = None) -> str:
+    bounds = task and task.loss_interval
+    interval = " ({:.3g} to {:.3g})".format(*bounds) if bounds else ""
     return (
-        f"KL divergence {error.kl_divergence:.3g} nats, top-1 agreement"
+        f"KL divergence {error.kl_divergence:.3g} nats{interval}, top-1 agreement"
         f" {error.top1_agreement:.1%}, over {counted(error.positions, 'token')}"
     )
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -19,6 +19,7 @@ from qwright.runtime.readers.protos import read_protos
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.readers.text import read_text
 from qwright.runtime.session import Feed
+from qwright.runtime.signature import Signature
 
 __all__ = ["Data", "DataLike", "DataOptions", "describe", "fixed_size", "read_data"]
 
@@ -38,19 +39,32 @@ DataLike: TypeAlias = (
 @dataclass(frozen=True)
 class Data:
     feeds: Sequence[Feed]  # read from a temporary file on each use
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    numbers: Sequence[int] = ()  # each sample's place among the user's, if these are only some
+
+    def take(self, indices: Sequence[int]) -> "Data":
+        numbers = [self.numbers[index] if self.numbers else index for index in indices]
+        return replace(self, feeds=Spool(self.feeds[index] for index in indices), numbers=numbers)
 
 
-def read_data(data: DataLike, model: ir.Model, options: DataOptions = DataOptions()) -> Data:  # noqa: B008
+def read_data(
+    data: DataLike,
+    model: ir.Model,
+    options: DataOptions = DataOptions(),  # noqa: B008
+    signature: Signature | None = None,
+) -> Data:
     """Reads and checks every sample now, so that a bad one is found before any work."""
-    fitter = Fitter(model)
-    feeds = Spool(fitter.feeds(_samples(data, fitter, options)))
+    fitter, signature = Fitter(model), signature or Signature.of(model)
+    feeds = Spool(fitter.feeds(_samples(data, fitter, signature, options)))
     return Data(feeds, fitter.notes)
 
 
-def _samples(data: DataLike, fitter: Fitter, options: DataOptions) -> Iterator[Sample]:
+def _samples(
+    data: DataLike, fitter: Fitter, signature: Signature, options: DataOptions
+) -> Iterator[Sample]:
     if isinstance(data, str | os.PathLike):
-        return _from_path(user_path(data), fitter, options)
+        return _from_path(user_path(data), fitter, signature, options)
     if isinstance(data, Mapping):
         return fitter.split(data, "the data")
     if isinstance(data, DataReader):
@@ -65,7 +79,9 @@ def _drain(reader: DataReader) -> Iterator[Mapping[str, Any]]:
         yield sample
 
 
-def _from_path(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Sample]:
+def _from_path(
+    path: Path, fitter: Fitter, signature: Signature, options: DataOptions
+) -> Iterator[Sample]:
     way_out = (
         "Give a .txt or .jsonl file, a folder of images or arrays,"
         " or the file from numpy.savez(path, INPUT_NAME=array, ...)."
@@ -79,9 +95,9 @@ def _from_path(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Sam
         case Kind.PROTOS:
             return read_protos(files, fitter)
         case Kind.IMAGES:
-            return read_images(files, fitter, options)
+            return read_images(files, fitter, signature, options)
         case Kind.TEXT:
-            return read_text(path, fitter, options)
+            return read_text(path, fitter, signature, options)
     raise InputError(f"Cannot tell from its name what {path} holds. {way_out}")
 
 

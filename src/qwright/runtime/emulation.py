@@ -9,7 +9,7 @@ from qwright.graph.names import Names
 from qwright.graph.operators import MOVES_DATA, operator
 from qwright.graph.retyping import cast_after, retype_attributes, with_element
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import graphs_under, subgraphs, values_of
+from qwright.graph.walk import graphs_under, nodes_under, subgraphs, values_of
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
 
@@ -91,6 +91,11 @@ def rounding_twin(skeleton: Skeleton) -> Skeleton:
                 graph.outputs[index] = narrow if graph in outer else wide
         if graph is main and narrow is not value and narrow.is_graph_output():
             narrow.name, value.name = value.name, names.fresh("exact")
+    # A merged decoder gives its empty cache and its full one the same symbol. The runtime trusts
+    # that, and would have two of the new Casts share a buffer.
+    for node in nodes_under(main):
+        for value in node.outputs:
+            value.shape = None
     return Skeleton.of(model)
 
 

@@ -7,21 +7,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import MICROSOFT, MOVES_DATA, attribute, operand, operator
 from qwright.graph.walk import required_inputs
 from qwright.kernels.formats import FORMATS, Array, Integer
 from qwright.report import InputError
-from qwright.runtime.data import describe, fixed_size
+from qwright.runtime.data import describe
 from qwright.runtime.session import Feed
-from qwright.runtime.sizes import Role, dims_of, guesses, is_mask, roles_of
+from qwright.runtime.signature import InputRole, Sense, Signature
+from qwright.runtime.sizes import Role, dims_of, guesses, roles_of
 
 MAX_GENERATED_BYTES = 1 << 30  # for one sample
 
-_LOOKUPS = ("Gather", "GatherElements", f"{MICROSOFT}.GatherBlockQuantized")
-_EMBEDDING_LAYERS = (
-    f"{MICROSOFT}.EmbedLayerNormalization",
-    f"{MICROSOFT}.QEmbedLayerNormalization",
-)
 _PLAIN, _POSITIVE, _WIDE = (0, 1), 2, 3  # what each sample's floats are like
 _SPECIAL_IDS = (1, 2, -1, 0, 3, -2)  # the likeliest to end a text first
 _FEWEST_WORDS = 256  # a shorter table has no rows that random ids would miss for long
@@ -30,10 +25,13 @@ _FEWEST_WORDS = 256  # a shorter table has no rows that random ids would miss fo
 class Generator:
     """Each sample comes as candidates of different sizes. The first that the model runs is used."""
 
-    def __init__(self, model: ir.Model, *, empty_cache: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, signature: Signature | None = None, *, empty_cache: bool = False
+    ) -> None:
+        self._signature = signature or Signature.of(model)
         self._empty_cache = empty_cache  # if the model runs with one
         self._inputs = required_inputs(model)
-        self._roles = roles_of(self._inputs)
+        self._roles = roles_of(self._inputs, self._signature)
         if (size := self._bytes(dict.fromkeys(self._roles, 1))) > MAX_GENERATED_BYTES:
             largest = max(self._inputs, key=lambda v: math.prod(self._shape(v, {})))
             raise InputError(
@@ -68,29 +66,27 @@ class Generator:
     def _value(
         self, value: ir.Value, sizes: dict[str, int], index: int, rng: np.random.Generator
     ) -> Any:
-        shape, dtype, name = (
-            self._shape(value, sizes),
-            _element_type(value),
-            str(value.name).lower(),
-        )
+        shape, dtype = self._shape(value, sizes), _element_type(value)
+        given = self._signature.inputs[str(value.name)]
         if dtype == ir.DataType.STRING:
             array = rng.choice(["one", "two", "three words here"], shape)
-        elif is_mask(value) and shape:
+        elif given.role is InputRole.MASK and shape:
             array = np.ones(shape, bool)
             if index % 2 and len(shape) > 1:  # padding at the end of every row but the first
                 array[1:, ..., shape[-1] - shape[-1] // 4 :] = False
+            array = (given.sense or Sense.ONE_KEEPS).mask_for(array)
         elif dtype == ir.DataType.BOOL:
             array = (
                 rng.integers(2, size=shape) if math.prod(shape) > 1 else np.full(shape, index % 2)
             )
         elif not dtype.is_integer():
             array = _floats(shape, index, rng)
-        elif "position" in name and shape:
+        elif given.role is InputRole.POSITIONS and shape:
             positions = self._size_of(Role.PAST, sizes, 0) + np.arange(shape[-1])
-            array = np.broadcast_to(positions % (index_bound(value) or 2**31), shape)
-        elif (bound := index_bound(value)) is not None:
+            array = np.broadcast_to(positions % (given.table_rows or 2**31), shape)
+        elif (bound := given.table_rows) is not None:
             array = rng.integers(min(bound, np.iinfo(dtype.numpy()).max), size=shape)
-        elif "len" in name and len(shape) <= 1:
+        elif "len" in str(value.name).lower() and len(shape) <= 1:
             array = np.full(shape, self._size_of(Role.LENGTH, sizes, 1))
         elif dtype.bitwidth <= 16 and isinstance(codes := FORMATS[dtype.numpy()], Integer):
             array = rng.integers(codes.lowest, codes.highest + 1, size=shape)
@@ -100,17 +96,15 @@ class Generator:
         return [tensor, tensor.copy()] if isinstance(value.type, ir.SequenceType) else tensor
 
 
-def with_special_tokens(model: ir.Model, feed: Feed) -> Feed | None:
+def with_special_tokens(signature: Signature, feed: Feed) -> Feed | None:
     """Vocabularies keep their markers at either end, where random ids seldom fall.
 
     Those few tokens often have by far the loudest activations.
     """
     changed = {}
-    for value in required_inputs(model):
-        name, bound = str(value.name), index_bound(value) or 0
-        if bound < _FEWEST_WORDS or is_mask(value) or "position" in name.lower():
-            continue
-        if (ids := np.array(feed[name])).ndim:
+    for name in signature.inputs_in(InputRole.IDS):
+        bound = signature.inputs[name].table_rows or 0
+        if bound >= _FEWEST_WORDS and (ids := np.array(feed[name])).ndim:
             special = (np.array(_SPECIAL_IDS) % bound)[: ids.shape[-1]]
             ids[..., ids.shape[-1] - len(special) :] = special[::-1]
             changed[name] = ids
@@ -129,32 +123,3 @@ def _floats(shape: tuple[int, ...], index: int, rng: np.random.Generator) -> Arr
     if index == _POSITIVE or (math.prod(shape) == 1 and index != _WIDE):  # a rate, or a Log's input
         return np.asarray(0.5 + rng.random(shape, np.float32))
     return np.asarray(rng.standard_normal(shape, np.float32) * (8 if index == _WIDE else 1))
-
-
-def index_bound(value: ir.Value) -> int | None:
-    """The length of the shortest table that `value` is used to index."""
-    bounds, pending = [], [value]
-    while pending:
-        for node, place in pending.pop().uses():
-            name = operator(node)
-            table, axis = None, 0
-            if name in _LOOKUPS and place == 1:
-                table = operand(node, 0)
-                axis = attribute(node, "axis", attribute(node, "gather_axis", 0))
-            elif name in _EMBEDDING_LAYERS and place in (0, 1):
-                table = operand(node, 2 + 2 * place)
-            elif place == 0 and (name in MOVES_DATA or name == "Cast"):
-                pending += node.outputs
-            if (shape := _table_shape(table)) is not None and -len(shape) <= axis < len(shape):
-                bounds.append(fixed_size(shape[axis]))
-    return min(filter(None, bounds), default=None)
-
-
-def _table_shape(table: ir.Value | None) -> ir.Shape | None:
-    """Exporters rarely state the shape of a table behind a Cast or a DQ."""
-    while table is not None and table.shape is None and (node := table.producer()) is not None:
-        if operator(node) == "Constant" and (tensor := attribute(node, "value")) is not None:
-            return ir.Shape(tensor.shape)
-        keeps_shape = operator(node) in ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
-        table = operand(node, 0) if keeps_shape else None
-    return None if table is None else table.shape

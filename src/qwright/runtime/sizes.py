@@ -2,13 +2,13 @@
 
 import enum
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from qwright.runtime.data import fixed_size
+from qwright.runtime.signature import InputRole, Signature
 
 Dims = tuple[int | str, ...]
 
@@ -46,6 +46,7 @@ _GUESSES = (
     _Guess(batch=(1, 1), length=(1, 1), pixels=(1, 1), past=(1, 1)),
 )
 _HEAD_SIZES = (64, 128, 96, 80, 256, 32, 16)
+_RANK = {InputRole.CACHE: 1, InputRole.MASK: 2}  # these take the symbols that others leave
 
 
 def dims_of(value: ir.Value) -> Dims:
@@ -58,14 +59,14 @@ def dims_of(value: ir.Value) -> Dims:
     )
 
 
-def roles_of(inputs: Sequence[ir.Value]) -> dict[str, Role]:
+def roles_of(inputs: Sequence[ir.Value], signature: Signature) -> dict[str, Role]:
     roles: dict[str, Role] = {}
-    has_cache = any(_is_cache(value) for value in inputs)
-    for value in sorted(inputs, key=is_mask):
-        dims = dims_of(value)
-        for axis, dim in enumerate(dims):
+    kinds = {value: signature.inputs[str(value.name)].role for value in inputs}
+    has_cache = any(_is_cache(value, kind) for value, kind in kinds.items())
+    for value in sorted(inputs, key=lambda value: _RANK.get(kinds[value], 0)):
+        for axis, dim in enumerate(dims_of(value)):
             if isinstance(dim, str) and dim not in roles:
-                roles[dim] = _role(value, dim, axis, has_cache)
+                roles[dim] = _role(value, kinds[value], dim, axis, has_cache)
     return roles
 
 
@@ -90,23 +91,19 @@ def guesses(
         yield sizes | {symbol: sizes[symbol] + guess.step * i for i, symbol in enumerate(lengths)}
 
 
-def is_mask(value: ir.Value) -> bool:
-    return "mask" in str(value.name).lower()
+def _is_cache(value: ir.Value, kind: InputRole) -> bool:
+    return kind is InputRole.CACHE and len(dims_of(value)) >= 3
 
 
-def _is_cache(value: ir.Value) -> bool:
-    return len(dims_of(value)) >= 3 and bool(re.search("past|cache", str(value.name).lower()))
-
-
-def _role(value: ir.Value, symbol: str, axis: int, has_cache: bool) -> Role:
+def _role(value: ir.Value, kind: InputRole, symbol: str, axis: int, has_cache: bool) -> Role:
     dims = dims_of(value)
     rank = len(dims)
     if "batch" in symbol.lower() or (axis == 0 and rank > 1):
         return Role.BATCH
     if "channel" in symbol.lower():
         return Role.CHANNELS
-    if _is_cache(value):
+    if _is_cache(value, kind):
         return Role.HEAD if axis == 3 and isinstance(dims[2], str) else Role.PAST
-    if has_cache and is_mask(value):
+    if has_cache and kind is InputRole.MASK:
         return Role.TOTAL
     return Role.PIXELS if rank == 4 else Role.LENGTH

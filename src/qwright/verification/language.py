@@ -1,4 +1,4 @@
-"""How far a language model's predictions are from the original's."""
+"""The KL divergence of logits, and whether a language model is causal."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from qwright.kernels.formats import Array
-from qwright.report import PredictionError
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.session import Feed
 
@@ -16,11 +15,11 @@ _LEAK = 1e-3  # of the largest logit. A causal model's do not move at all with l
 
 def kl_divergence(expected_logits: Array, found_logits: Array) -> Array:
     """KL(expected || found) in nats, for each position. The last axis is the vocabulary."""
-    return np.asarray(_compared(expected_logits, found_logits)[0])
+    return np.asarray(compare_logits(expected_logits, found_logits)[0])
 
 
-def _compared(expected: Array, found: Array) -> Array:
-    """Stacked, for each position: the KL divergence, and the log-sum-exp of either's logits."""
+def compare_logits(expected: Array, found: Array) -> Array:
+    """Return, stacked, each position's KL divergence and the log-sum-exp of either's logits."""
     *positions, vocabulary = expected.shape
     expected, found = expected.reshape(-1, vocabulary), found.reshape(-1, vocabulary)
     figures = np.empty((3, len(expected)))
@@ -50,47 +49,6 @@ def _below_top(logits: Array) -> tuple[Array, Array]:
     top = shifted.max(axis=1)
     shifted -= top[:, None]
     return shifted, top
-
-
-class PredictionMeter:
-    """Adds up over the positions that the mask keeps and at which the original gives numbers."""
-
-    def __init__(self, decoder: Decoder, *, with_perplexity: bool) -> None:
-        self._decoder = decoder
-        self._with_perplexity = with_perplexity
-        self._positions = self._agreeing = self._predicted = 0
-        self._divergence = 0.0
-        self._surprise = np.zeros(2)  # of either model at the tokens that came next, in nats
-
-    def add(self, feed: Feed, expected: Array, found: Array) -> None:
-        if expected.shape != found.shape or not _scores(expected, feed[self._decoder.ids]):
-            return
-        last = slice(-expected.shape[1], None)  # some models score only the last position
-        ids, kept = feed[self._decoder.ids][:, last], self._decoder.kept(feed)[:, last]
-        figures = _compared(expected, found)
-        counts = kept & np.isfinite(figures[1])
-        self._positions += int(counts.sum())
-        self._divergence += float(figures[0][counts].sum())
-        self._agreeing += int((expected.argmax(-1) == found.argmax(-1))[counts].sum())
-        if self._with_perplexity:
-            is_target = kept & (ids >= 0) & (ids < expected.shape[2])
-            row, place = np.nonzero(counts[:, :-1] & is_target[:, 1:])
-            chosen = [logits[row, place, ids[row, place + 1]] for logits in (expected, found)]
-            with np.errstate(invalid="ignore"):
-                self._surprise += (figures[1:, row, place] - np.array(chosen, float)).sum(axis=1)
-            self._predicted += len(row)
-
-    def error(self) -> PredictionError | None:
-        if not (count := self._positions):
-            return None
-        error = PredictionError(
-            self._decoder.logits, count, self._divergence / count, self._agreeing / count
-        )
-        if self._predicted:
-            with np.errstate(over="ignore"):
-                perplexities = np.exp(self._surprise / self._predicted).tolist()
-            error.perplexity_before, error.perplexity_after = perplexities
-        return error
 
 
 def _scores(logits: Array, ids: Array) -> bool:

@@ -29,8 +29,19 @@ class Meter:
         self._new_non_finite = 0
         self._signal = self._noise = self._other = self._product = self._largest = 0.0
 
+    @staticmethod
+    def of_labels(name: str, differing: int, count: int) -> "Meter":
+        """Return the error of labels as one-hot vectors, which no numbering of them changes."""
+        meter = Meter(name)
+        meter.size = meter.finite = count
+        meter.differing, meter._identical = differing, not differing
+        meter._signal = meter._other = count
+        meter._noise, meter._product = 2 * differing, count - differing
+        meter._largest = float(differing > 0)
+        return meter
+
     def add(self, expected: Any, found: Any) -> None:
-        wanted, given = list(_tensors(expected)), list(_tensors(found))
+        wanted, given = list(tensors_in(expected)), list(tensors_in(found))
         if len(wanted) != len(given):
             self._differs(f"it holds {len(given)} tensors in place of {len(wanted)}")
             return
@@ -47,6 +58,21 @@ class Meter:
                 reference, result = reference.ravel(), result.ravel()
                 for start in range(0, reference.size, _CHUNK):
                     self._add(reference[start : start + _CHUNK], result[start : start + _CHUNK])
+
+    def merge(self, other: "Meter") -> None:
+        """Take over what another meter has seen."""
+        self.dtype = self.dtype if other.dtype is None else other.dtype
+        self.size += other.size
+        self.finite += other.finite
+        self.differing += other.differing
+        self._identical &= other._identical
+        self._mismatch = self._mismatch or other._mismatch
+        self._new_non_finite += other._new_non_finite
+        self._signal += other._signal
+        self._noise += other._noise
+        self._other += other._other
+        self._product += other._product
+        self._largest = max(self._largest, other._largest)
 
     def _differs(self, how: str) -> None:
         self._identical = False
@@ -127,11 +153,11 @@ def _dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-def _tensors(value: Any) -> Iterator[Array]:
-    """The arrays in a tensor, a sequence, a map or an optional."""
+def tensors_in(value: Any) -> Iterator[Array]:
+    """Yield the arrays in a tensor, a sequence, a map or an optional."""
     if isinstance(value, list):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
     elif isinstance(value, dict):
         yield np.array([value[key] for key in sorted(value)])
     elif value is not None:

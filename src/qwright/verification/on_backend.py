@@ -7,13 +7,14 @@ from typing import Any
 from qwright.report import BackendRun, Status, Verification, counted, listed, progress
 from qwright.runtime.backends import Backend
 from qwright.runtime.session import Feed
-from qwright.verification.reference import Measurement, Reference
+from qwright.verification.judge import Measurement
+from qwright.verification.reference import Reference
 
 
 def measure_on(
     backend: Backend, run: Callable[[Feed], dict[str, Any]], reference: Reference
-) -> tuple[Verification, list[str]]:
-    """The figures, and notes on where they come from."""
+) -> tuple[Measurement, Verification, list[str]]:
+    """Return the figures, their record, and notes on where they come from."""
     used, turns = reference.first(backend.most_samples), itertools.count(1)
     count, available = len(used.feeds), len(reference.feeds)
 
@@ -25,7 +26,7 @@ def measure_on(
     notes = [f"The original ran on the CPU, and nothing was timed on {backend.description}."]
     if count < available:
         notes.append(f"The simulator is slow, so it ran {count} of the {available} samples.")
-    return used.record_of(measured, Status.MEASURED), notes
+    return measured, used.record_of(measured, Status.MEASURED), notes
 
 
 def took_nothing(placement: BackendRun) -> str | None:

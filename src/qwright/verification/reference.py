@@ -3,8 +3,9 @@
 import copy
 import itertools
 import pickle
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,39 +14,56 @@ import onnx_ir as ir
 
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import label
-from qwright.report import InputError, PredictionError, Status, Verification, progress
+from qwright.report import InputError, Status, TaskResult, Verification, progress
 from qwright.runtime.data import Data
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.generate import Generator, with_special_tokens
 from qwright.runtime.session import Feed, RunError, Session
-from qwright.verification.language import PredictionMeter, is_causal
+from qwright.runtime.signature import InputRole, Signature
+from qwright.verification.bad_data import (
+    blind_data,
+    non_finite_inputs,
+    require_content,
+    shows_anything,
+)
+from qwright.verification.comparison import Compared
+from qwright.verification.judge import Comparison, Judge, Measurement
+from qwright.verification.language import is_causal
 from qwright.verification.measures import Meter, has_non_finite
 from qwright.verification.room import extrapolated_bytes, require_room
+from qwright.verification.tasks import Evidence, Language, Task
 
-
-@dataclass(frozen=True)
-class Measurement:
-    meters: list[Meter] = field(default_factory=list)
-    language: PredictionError | None = None
+EVIDENCE_SAMPLES = 16  # from which the task and the outputs' parts are found
+_EVIDENCE_BYTES = 32 << 20
 
 
 class Reference:
+    """With `choose_task`, it serves lossy changes: it is run optimized, and judged by that task."""
+
     def __init__(
-        self, file: Path, model: ir.Model, data: Data | None, scratch: Path, *, optimized: bool
+        self,
+        file: Path,
+        model: ir.Model,
+        signature: Signature,
+        data: Data | None,
+        scratch: Path,
+        choose_task: Callable[[Evidence], Task] | None = None,
     ) -> None:
         """Run the model in `file`. Data that it cannot run is the user's to mend, and raises."""
-        self.file = file
-        self.optimized = optimized
+        self.file, self.signature = file, signature
+        self.optimized = optimized = choose_task is not None
         self.on_data = data is not None
         self.feeds: Sequence[Feed] = () if data is None else data.feeds
         self.loads = False
         self.unchecked: list[str] = []
-        self.decoder = Decoder.of(model)
+        self.decoder = Decoder.of(model, signature)
         self.causal: bool | None = None
-        self._spool = scratch / f"reference-{optimized}"
+        self._spool = Path(tempfile.mkdtemp(dir=scratch), "reference")
         drawn_by = random_values(model)
-        self.names = [str(value.name) for value in model.graph.outputs if value not in drawn_by]
+        names = [str(value.name) for value in model.graph.outputs if value not in drawn_by]
+        self.judge = Judge(list(dict.fromkeys(names)))
         self._random = [str(value.name) for value in model.graph.outputs if value in drawn_by]
+        self._shows_anything = False
         self.special: Feed | None = None  # a generated sample that is run only to look for NaN
         for value in model.graph.outputs:
             if (node := drawn_by.get(value)) is not None:
@@ -54,13 +72,33 @@ class Reference:
                 )
         if data is None:
             # A cache of random numbers magnifies a lossy change's error beyond any on real text.
-            generator = Generator(model, empty_cache=optimized and self.decoder is not None)
+            generator = Generator(model, signature, empty_cache=optimized and bool(self.decoder))
             self._record(generator.samples(stress=not optimized))
-            self.special = with_special_tokens(model, self.feeds[0]) if self.feeds else None
+            self.special = with_special_tokens(signature, self.feeds[0]) if self.feeds else None
         else:
-            self._record([feed] for feed in data.feeds)
+            require_content(data.feeds, signature)
+            self._record(([feed] for feed in data.feeds), data.numbers)
+        self.is_meaningless = bool(self.feeds and names) and self._find_no_meaning()
+        if choose_task is not None and self.feeds:
+            evidence = Evidence(signature, self.names, list(self._first_samples()))
+            self.judge = Judge.of(evidence, choose_task(evidence))
 
-    def _record(self, samples: Iterable[Iterable[Feed]]) -> None:
+    @property
+    def names(self) -> Sequence[str]:
+        """Of the outputs that are judged."""
+        return self.judge.names
+
+    @property
+    def sample_bytes(self) -> int:
+        """Of one sample's outputs, on average."""
+        return self._spool.stat().st_size // len(self.feeds)
+
+    def leave_out(self, name: str, why: str) -> None:
+        task = Task() if name in self.judge.task.outputs else self.judge.task
+        self.judge = replace(self.judge, names=[n for n in self.names if n != name], task=task)
+        self.unchecked.append(why)
+
+    def _record(self, samples: Iterable[Iterable[Feed]], numbers: Sequence[int] = ()) -> None:
         progress("Running the original")
         try:
             session = Session(self.file, optimized=self.optimized)
@@ -79,8 +117,9 @@ class Reference:
                         self._keep(session, feed, spool)
                     except RunError as error:
                         if self.on_data:
+                            number = numbers[index] if numbers else index
                             raise InputError(
-                                f"The original model fails on sample {index} of the data: {error}."
+                                f"The original model fails on sample {number} of the data: {error}."
                                 " Check that the data is what the model expects."
                             ) from error
                         errors.append(str(error))
@@ -96,16 +135,48 @@ class Reference:
         outputs, is_first = session.run(feed), spool.tell() == 0
         if self.decoder is not None and self.causal is None:
             self.causal = is_causal(self.decoder, session.run, feed, outputs[self.decoder.logits])
+        if not self._shows_anything:
+            self._shows_anything = shows_anything(self.signature, self.names, feed, outputs)
         pickle.dump(outputs, spool, protocol=5)  # which writes arrays without a copy
         if is_first and self.on_data:
             spent = spool.tell()
             whole = extrapolated_bytes(spent, self.feeds, self._ids_if_all_scored(feed, outputs))
-            require_room(self._spool.parent, outputs=whole, spent=spent)
+            require_room(self._spool.parents[1], outputs=whole, spent=spent)
+
+    def _find_no_meaning(self) -> bool:
+        """Note why these samples can give no figure, if they cannot. The user's data raises."""
+        if self.on_data:
+            spoiled = non_finite_inputs(self.feeds, self.signature).total() >= len(self.feeds) > 1
+            # An activation such as Relu may turn NaN into the same numbers for every sample.
+            is_flat = spoiled and len({pickle.dumps(found) for found in self.outputs()}) == 1
+            if is_flat or not (self._shows_anything or not (self.optimized or spoiled)):
+                raise blind_data(self.feeds, self.signature)
+        elif self.optimized and (states := self.signature.inputs_in(InputRole.ENCODER_STATE)):
+            self.unchecked.append(
+                f"No figure is given: a random '{states[0]}' is like nothing that an encoder gives."
+                " Only NaN, infinity and shapes were checked. Give --data."
+            )
+            return True
+        elif self.optimized and not self._shows_anything:
+            self.unchecked.append(
+                "On generated inputs, the original's outputs are empty, zero, NaN or infinite."
+                " Give --data."
+            )
+            return True
+        return False
 
     def _ids_if_all_scored(self, feed: Feed, outputs: dict[str, Any]) -> str | None:
         if (decoder := self.decoder) is None:
             return None
         return decoder.ids if outputs[decoder.logits].shape[:2] == feed[decoder.ids].shape else None
+
+    def _first_samples(self) -> Iterator[tuple[Feed, Feed]]:
+        nbytes = 0
+        for feed, outputs in itertools.islice(self.samples(), EVIDENCE_SAMPLES):
+            yield feed, outputs
+            nbytes += sum(getattr(value, "nbytes", 0) for value in outputs.values())
+            if nbytes > _EVIDENCE_BYTES:
+                return
 
     def first(self, count: int | None) -> "Reference":
         """The same on fewer samples."""
@@ -120,45 +191,61 @@ class Reference:
             for _ in self.feeds:
                 yield pickle.load(spool)
 
+    def samples(self) -> Iterator[tuple[Feed, Feed]]:
+        """Yield each feed with the original's outputs on it."""
+        return zip(self.feeds, self.outputs(), strict=True)
+
     def measure(self, run: Callable[[Feed], dict[str, Any]]) -> Measurement:
-        """The error of each output that `run` shares with the original and that is not random.
+        """Measure each output that `run` shares with the original and that is not random.
 
-        After a lossy change, a random one gets a meter too if it is no longer finite.
+        After a lossy change, a random one is measured too if it is no longer finite.
         """
-        meters: dict[str, Meter] = {}
-        broken: dict[str, Meter] = {}
-        decoder, outputs = self.decoder, self.outputs()
-        predictions = decoder and PredictionMeter(
-            decoder, with_perplexity=self.on_data and bool(self.causal)
-        )
 
-        def add(feed: Feed, found: dict[str, Any], expected: dict[str, Any]) -> None:
-            for name in dict.fromkeys(self.names):
-                if name in found:
-                    meters.setdefault(name, Meter(name)).add(expected[name], found[name])
-                    if decoder and predictions and name == decoder.logits:
-                        predictions.add(feed, expected[name], found[name])
+        def compare(feed: Feed, expected: Feed) -> Comparison:
+            found = run(feed)
+            comparison = self.judge.compare(feed, expected, found)
             for name in self._random * self.optimized:
                 if has_non_finite(found.get(name)) and not has_non_finite(expected[name]):
-                    finite = np.nan_to_num(found[name], posinf=0, neginf=0)
-                    broken.setdefault(name, Meter(name)).add(finite, found[name])
+                    meter = Meter(name)
+                    meter.add(np.nan_to_num(found[name], posinf=0, neginf=0), found[name])
+                    comparison.outputs[name] = Compared([meter])
+            return comparison
 
-        for feed in self.feeds:  # a sample's logits are big, and none outlives its turn
-            add(feed, run(feed), next(outputs))
-        language = predictions.error() if predictions else None
-        return Measurement([*meters.values(), *broken.values()], language)
+        # A sample's logits are big, and none outlives its turn.
+        return self.judge.measurement(list(itertools.starmap(compare, self.samples())))
 
     def record_of(self, measured: Measurement, complete: Status) -> Verification:
         """Only a result of which every output was judged gets the status `complete`."""
-        meters = measured.meters
-        blind = [m for m in meters if m.size and not m.finite and m.error().identical]
-        judged = [meter.error() for meter in meters if meter not in blind]
-        unchecked = self.unchecked + [
-            f"The original's '{meter.name}' holds only NaN or infinity on these inputs."
-            for meter in blind
-        ]
-        status = Status.UNCHECKED if not judged else Status.PARTIAL if unchecked else complete
+        errors, unchecked = [], list(self.unchecked)
+        for output in measured.outputs:
+            error = output.error()
+            if self.is_meaningless:
+                errors += [error] * bool(error.mismatch or error.new_non_finite)
+            elif output.whole.size and not output.whole.finite and error.identical:
+                unchecked.append(
+                    f"The original's '{error.name}' holds only NaN or infinity on these inputs."
+                )
+            else:
+                errors.append(error)
+        status = Status.UNCHECKED if not errors else Status.PARTIAL if unchecked else complete
         inputs = "data" if self.on_data else "generated"
-        return Verification(
-            status, None, inputs, len(self.feeds), judged, unchecked, language=measured.language
-        )
+        record = Verification(status, None, inputs, len(self.feeds), errors, unchecked)
+        if self.optimized and measured.outputs:
+            record.task = self._task_result(measured)
+        if self.decoder and isinstance(task := measured.task, Language) and measured.scores:
+            with_perplexity = self.on_data and bool(self.causal)
+            record.language = task.predictions(measured.scores, with_perplexity=with_perplexity)
+        return record
+
+    def _task_result(self, measured: Measurement) -> TaskResult:
+        """An agreement on generated inputs would read as a promise, and is not given."""
+        task, scores = measured.task, measured.scores
+        result = TaskResult(task.name, task.found_from, samples=len(scores) or len(self.feeds))
+        if self.on_data and (found := measured.disagreement) is not None:
+            low, high = found.interval()
+            result.agreement, result.interval = 1 - found.value, [max(1 - high, 0), 1 - low]
+            result.summary = f"{task.summary(scores)} ({task.interval_text(*result.interval)})"
+        if self.on_data and scores:
+            loss = task.loss(scores)
+            result.loss, result.loss_interval = loss.value, list(loss.interval())
+        return result

@@ -24,8 +24,11 @@ class Speed:
     prompt_ms: float
     prompt_tokens_per_second: float
     decoding_tokens_per_second: float | None
+    refusal: str | None = None  # why there is no figure for decoding
 
-    def enter(self, summary: ModelSummary) -> None:
+    def enter(self, summary: ModelSummary, notes: list[str]) -> None:
+        if self.refusal and (note := f"Decoding was not timed: {self.refusal}.") not in notes:
+            notes.append(note)
         summary.latency_ms = self.prompt_ms
         summary.prompt_tokens_per_second = self.prompt_tokens_per_second
         summary.decoding_tokens_per_second = self.decoding_tokens_per_second
@@ -40,12 +43,12 @@ def speed_of(run: Run, decoder: Decoder, prompt: Feed, seconds: float) -> Speed:
     """Spends about `seconds` on the prompt and as long on decoding, beyond a run of each."""
     outputs: dict[str, Any] = {}
     (prompt_ms,) = median_milliseconds([lambda: outputs.update(run(prompt))], seconds)
+    ids = prompt[decoder.ids]
     try:
         step = _median_step(_steps(run, decoder, prompt, outputs), seconds)
-    except RunError:  # it takes no step of this form, or its context is full
-        step = None
-    ids = prompt[decoder.ids]
-    return Speed(prompt_ms, 1000 * ids.size / prompt_ms, len(ids) / step if step else None)
+    except RunError as error:  # it takes no step of this form, or its context is full
+        return Speed(prompt_ms, 1000 * ids.size / prompt_ms, None, str(error))
+    return Speed(prompt_ms, 1000 * ids.size / prompt_ms, len(ids) / step)
 
 
 def decodes_without_context(decoder: Decoder) -> bool:

@@ -1,5 +1,6 @@
 """Checks that need no run: the ONNX checker, and the model's interface."""
 
+import itertools
 from collections.abc import Sequence
 
 import onnx
@@ -34,9 +35,17 @@ def check_structure(original: Skeleton, draft: Draft) -> tuple[str | None, str |
         if inherited is None:
             return f"the ONNX checker rejects the result: {complaint}", None
         note = f"The ONNX checker rejects the original, and so the result: {inherited}."
-    if _interface(original.proto, draft.boundaries) != _interface(result.proto):
+    if not _keeps(_interface(original.proto, draft.boundaries), _interface(result.proto)):
         return "the result's inputs or outputs differ from the original's", note
     return None, note
+
+
+def _keeps(before: list[list[tuple[str, int]]], after: list[list[tuple[str, int]]]) -> bool:
+    """An output that stated no type may state one now. The run shows that it is the same."""
+    return list(map(len, before)) == list(map(len, after)) and all(
+        old[0] == new[0] and old[1] in (new[1], onnx.TensorProto.UNDEFINED)
+        for old, new in zip(itertools.chain(*before), itertools.chain(*after), strict=True)
+    )
 
 
 def _interface(

@@ -1,7 +1,7 @@
 """Hold a result to the promise of the changes that made it."""
 
-import contextlib
 import functools
+import itertools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from qwright.graph.boundary import across
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
-from qwright.report import Fidelity, OutputError, Status, Verification, progress
+from qwright.report import Fidelity, OutputError, Status, Verification, counted, progress
 from qwright.runtime.backends import Backend
 from qwright.runtime.emulation import (
     TRUE_HALVES_NOTE,
@@ -21,15 +21,14 @@ from qwright.runtime.emulation import (
 )
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.taps import scratch_session
+from qwright.verification.bar import Bar, Requirement
+from qwright.verification.judge import Measurement
 from qwright.verification.measures import Meter, has_non_finite
 from qwright.verification.on_backend import measure_on
-from qwright.verification.reference import Measurement, Reference
+from qwright.verification.reference import Reference
 from qwright.verification.rewritten import judge_rewritten
 from qwright.verification.structure import check_structure
 
-LOW_SQNR_DB = 10.0
-NO_FLOOR = -math.inf  # as `min_sqnr`, where the user's own metric has judged
-HIGH_KL_NATS = 1.0
 OVERFLOWS = "overflows to NaN or infinity"
 _FAULTY_KERNEL = 10  # times the noise
 _FLOAT16_NOTE = (
@@ -56,7 +55,7 @@ class Verifier:
     original: Skeleton
     reference: Reference
     scratch: Path
-    min_sqnr: float | None = None
+    bar: Bar = field(default_factory=Bar)
 
     def verify(self, draft: Draft, promise: Fidelity) -> Verdict:
         progress("Verifying the result")
@@ -83,7 +82,7 @@ class Verifier:
                 promise = Fidelity.ROUNDING
                 verdict.notes.append(_FLOAT16_NOTE)
             if promise is Fidelity.LOSSY:
-                self._judge_lossy(verdict)
+                self._judge_lossy(verdict, measured)
             elif promise is Fidelity.ROUNDING:
                 self._judge_rounding(verdict, measured.meters, draft)
             elif changed := next((e for e in verdict.record.outputs if not e.identical), None):
@@ -104,11 +103,11 @@ class Verifier:
     ) -> Verdict:
         """A back end has arithmetic of its own, so there every change is judged as a lossy one."""
         run = functools.partial(_run_across, session, draft)
-        record, notes = measure_on(backend, run, self.reference)
+        measured, record, notes = measure_on(backend, run, self.reference)
         record.promise, record.on_cpu = on_cpu.promise, on_cpu
         verdict = Verdict(record, notes=notes)
         try:
-            self._judge_lossy(verdict)
+            self._judge_lossy(verdict, measured)
         except _Failure as error:
             record.status, record.failure = Status.FAILED, f"on {backend.description}, {error}"
         verdict.warnings = [f"{backend.description}: {text}" for text in verdict.warnings]
@@ -128,7 +127,7 @@ class Verifier:
             verdict.notes.append(f"ONNX Runtime's CPU provider cannot run the result: {error}.")
         twin = scratch_session(rounding_twin(draft.skeleton), self.scratch)
         rounded = self._measure_on(twin, draft)
-        suspects = self._non_finite_on_special_tokens(twin, draft)
+        suspects = self._non_finite_on_special_tokens(verdict, twin, draft)
         del twin  # one model in memory at a time
         if suspects and (name := self._finite_in_the_original(suspects)):
             raise _Failure(f"'{name}' {OVERFLOWS} on the special tokens of its vocabulary")
@@ -145,12 +144,17 @@ class Verifier:
         verdict.notes += [TRUE_HALVES_NOTE] * bool(rounded.meters)
         return rounded
 
-    def _non_finite_on_special_tokens(self, session: Session, draft: Draft) -> list[str]:
-        if (feed := self.reference.special) is not None:
-            with contextlib.suppress(RunError):  # a model may refuse those ids
-                found = _run_across(session, draft, feed)
-                return [name for name, value in found.items() if has_non_finite(value)]
-        return []
+    def _non_finite_on_special_tokens(
+        self, verdict: Verdict, session: Session, draft: Draft
+    ) -> list[str]:
+        if (feed := self.reference.special) is None:
+            return []
+        try:
+            found = _run_across(session, draft, feed)
+        except RunError as error:  # a model may refuse those ids
+            verdict.notes.append(f"Special tokens could not be tried for overflow: {error}.")
+            return []
+        return [name for name, value in found.items() if has_non_finite(value)]
 
     def _finite_in_the_original(self, names: list[str]) -> str | None:
         assert self.reference.special is not None
@@ -160,40 +164,44 @@ class Verifier:
     def _measure_on(self, session: Session, draft: Draft) -> Measurement:
         return self.reference.measure(functools.partial(_run_across, session, draft))
 
-    def _judge_lossy(self, verdict: Verdict) -> None:
-        record = verdict.record
-        if self.min_sqnr not in (None, NO_FLOOR) and record.unchecked:
+    def _judge_lossy(self, verdict: Verdict, measured: Measurement) -> None:
+        record, bar = verdict.record, self.bar
+        if bar.min_sqnr is not None and record.unchecked:
             raise _Failure(f"--min-sqnr cannot be checked. {record.unchecked[0].rstrip('.')}")
-        floor = LOW_SQNR_DB if self.min_sqnr is None else self.min_sqnr
         for error in record.outputs:
             if error.mismatch or error.new_non_finite:
                 raise _Failure(f"a lossy change broke {_describe(error)}")
-        judged = self._judge_predictions(verdict)
-        for error in record.outputs:
-            if error.name not in judged and not error.sqnr_db >= floor:
-                low = f"'{error.name}' has an SQNR of {error.sqnr_db:.1f} dB, under {floor:g} dB"
-                self._falls_short(verdict, low)
+        if reason := bar.unmeasured(measured):
+            raise _Failure(reason)
+        if self.reference.is_meaningless:
+            return
+        requirements = list(bar.requirements(measured))
+        for requirement in requirements:
+            self._hold_to(requirement, verdict)
+        if self.reference.on_data:
+            verdict.notes[:0] = itertools.islice(filter(None, map(_doubt, requirements)), 1)
+            if measured.task.outputs and measured.disagreement is None:
+                verdict.warnings.append(
+                    f"The samples give the task {measured.task.name} nothing to agree on."
+                    " Give more, or more telling ones."
+                )
 
-    def _judge_predictions(self, verdict: Verdict) -> set[str]:
-        """Returns the outputs that this speaks for: the logits and the KV cache.
-
-        Their SQNR says little. A shift of all logits, for one, changes no prediction.
-        """
-        decoder, error = self.reference.decoder, verdict.record.language
-        if decoder is None or error is None or self.min_sqnr is not None:
-            return set()
-        if not error.kl_divergence <= HIGH_KL_NATS:
-            self._falls_short(
-                verdict,
-                f"'{error.output}' has a KL divergence of {error.kl_divergence:.2f} nats,"
-                f" over {HIGH_KL_NATS:g}",
+    def _hold_to(self, requirement: Requirement, verdict: Verdict) -> None:
+        """Generated inputs can fail only a goal of the user's."""
+        on_data = self.reference.on_data
+        if requirement.is_ruined and (on_data or requirement.ruin is None):
+            raise _Failure(requirement.complaint(requirement.ruin))
+        if on_data and not requirement.is_met:
+            complaint = requirement.complaint()
+            is_chance = not requirement.error.is_over(requirement.limit)
+            ending = (
+                ", though on so few samples that may be chance." if is_chance else ", its floor."
             )
-        return {decoder.logits, *decoder.cache.values()}
-
-    def _falls_short(self, verdict: Verdict, how: str) -> None:
-        if self.min_sqnr is not None or self.reference.on_data:
-            raise _Failure(how)
-        verdict.warnings.append(f"On generated inputs {how}. Give --data for a true figure.")
+            verdict.warnings.append(f"{complaint[0].upper()}{complaint[1:]}{ending}")
+        elif requirement.is_divergence and not requirement.is_met:
+            verdict.warnings.append(_on_generated(requirement.complaint()))
+        elif requirement.is_ruined and not requirement.is_agreement:
+            verdict.warnings.append(_on_generated(requirement.complaint(requirement.ruin)))
 
     def _judge_rounding(self, verdict: Verdict, meters: list[Meter], draft: Draft) -> None:
         if all(meter.within_rounding() for meter in meters):
@@ -225,7 +233,9 @@ class Verifier:
             return
         if all(meter.within_rounding() for meter in after):
             return
-        for was, now in zip(self._deployed_original() or [], after, strict=False):
+        if (before := self._deployed_original()) is None:
+            verdict.warnings.append("ONNX Runtime's optimizer fails on the original.")
+        for was, now in zip(before or [], after, strict=False):
             old, new = was.error(), now.error()
             if not now.within_rounding() and new.sqnr_db < old.sqnr_db - 3:
                 verdict.warnings.append(
@@ -239,6 +249,22 @@ class Verifier:
             return self.reference.measure(Session(self.reference.file, optimized=True).run).meters
         except RunError:
             return None
+
+
+def _on_generated(complaint: str) -> str:
+    return f"On generated inputs {complaint}. Give --data for a true figure."
+
+
+def _doubt(requirement: Requirement) -> str | None:
+    """Say how many samples would settle a requirement that lies within its interval."""
+    if (needed := requirement.error.samples_to_decide(requirement.limit)) is None:
+        return None
+    have, bound = counted(requirement.error.samples, "sample"), requirement.bound(requirement.limit)
+    side = "at most" if requirement.is_divergence else "at least"
+    doubt = f"{have} cannot settle whether {requirement.subject} {side} {bound} on new data."
+    if needed == math.inf:
+        return f"{doubt} The figure lies right at that bound."
+    return f"{doubt} About {needed:,} would, as --eval-data."
 
 
 def _run_across(session: Session, draft: Draft, feed: Feed) -> dict[str, Any]:

@@ -17,7 +17,10 @@ from qwright.pipeline.recipes.snapshots import digest_of_model, freeze, thaw
 from qwright.pipeline.recipes.steps import Step
 from qwright.pipeline.result import Result
 from qwright.report import NothingToDo, Report, StepRecord, VerificationError, progress
+from qwright.runtime.data import Data
+from qwright.runtime.holding_back import hold_back, spread
 from qwright.runtime.session import Feed
+from qwright.verification.reference import EVIDENCE_SAMPLES
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Chain:
     cache: Cache | None
     state: State
     warnings: list[str]
+    eval_data: Data | None = None
+    repairs: bool = False  # a step that calibrates tries its plan, and mends one under its floor
     taken: list[Taken] = field(default_factory=list)
     records: list[StepRecord] = field(default_factory=list)  # of skipped steps too
 
@@ -69,11 +74,13 @@ class Chain:
     def _take_through(self, cache: Cache, step: Step) -> bool:
         """Returns whether the cache had it. Either way the model comes from the same files."""
         before, scratch = self.state.model, self.job.scratch
-        feeds = self._feeds(self.state) if step.calibrates else None
-        samples = feeds and [digest_of_bytes(pickle.dumps(feed)) for feed in feeds]
+        samples = [
+            feeds and [digest_of_bytes(pickle.dumps(feed)) for feed in feeds]
+            for feeds in (self._samples(self.state) if step.calibrates else ())
+        ]
         model = digest_of_model(before, cache.digests)
         options = {name: x for name, x in step.options.items() if name != "cluster"}  # same result
-        key = key_of("step", model, samples, step.command, options)
+        key = key_of("step", model, samples, step.command, options, self._judging(step))
         entry = found = cache.fetch(key, scratch)
         if entry is None:
             result = self._call(step, self.state)
@@ -90,16 +97,35 @@ class Chain:
         # With an output, quantize puts each new weight on the disk as it makes it.
         folder = tempfile.mkdtemp(dir=self.job.scratch)
         output = Path(folder, "model.onnx") if step.calibrates else None
+        repairs, task = self._judging(step)
         try:
-            return step.call(state.model.model(), output, self._feeds(state), verify=verify)
+            model, samples = state.model.model(), self._samples(state)
+            return step.call(model, output, *samples, verify=verify or repairs, task=task)
         except VerificationError as error:
             raise VerificationError(f"In {step}: {error}", error.report) from error
 
-    def _feeds(self, state: State) -> Iterator[Feed] | None:
-        if self.job.data is None:
-            return None
+    def _judging(self, step: Step) -> tuple[bool, str | None]:
+        """Return whether a step repairs its plan, and its task if it cannot guess that itself.
+
+        It gets a model in memory, with no config.json beside it.
+        """
+        if not step.calibrates:
+            return False, None
+        task = self.job.task
+        if task is None and self.repairs and self.job.data is not None and self.job.config:
+            fitted = self.job.data if self.eval_data else hold_back(self.job.data)[0]
+            few = fitted.take(spread(len(fitted.feeds), EVIDENCE_SAMPLES))
+            task = self.job.run_original(few, optimized=True).judge.task.name
+        return self.repairs, task
+
+    def _samples(self, state: State) -> tuple[Iterator[Feed] | None, Iterator[Feed] | None]:
+        """Return the data and the eval data, in the types that the model now takes."""
         edges = crossings(state.boundaries)
-        return (across(feed, edges, inputs=True) for feed in self.job.data.feeds)
+        data, eval_data = (
+            (across(feed, edges, inputs=True) for feed in given.feeds) if given else None
+            for given in (self.job.data, self.eval_data)
+        )
+        return data, eval_data
 
     def _advance(
         self, step: Step, model: Skeleton, report: Report, boundaries: Sequence[Boundary]

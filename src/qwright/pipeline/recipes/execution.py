@@ -8,7 +8,7 @@ from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import start
 from qwright.pipeline.recipes.cache import Cache
 from qwright.pipeline.recipes.chain import Chain, State
-from qwright.pipeline.recipes.judging import judge
+from qwright.pipeline.recipes.judging import bar_of, judge
 from qwright.pipeline.recipes.recipe import Recipe, blaming
 from qwright.pipeline.recipes.reports import merge_into
 from qwright.pipeline.recipes.reuse import WholeRun
@@ -28,18 +28,24 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
     document = recipe.document
     steps = read_steps(recipe)
     deployment = _deployment(recipe, steps)
+    steps = [step.aiming_at(document.min_agreement) for step in steps]
     steps, warnings = _with_dims_settled(steps, recipe)
     # Samples are fitted once, to the result's sizes, so that all steps hold back the same ones.
     dim = {name: size for step in steps for name, size in step.dim.items()}
     options = DataOptions(document.tokenizer, document.preprocessor, document.mean, document.std)
-    with start(document.model, recipe.output, recipe.data, dim, options=options) as job:
+    task = document.task or next(filter(None, (s.options.get("task") for s in steps)), None)
+    with start(document.model, recipe.output, recipe.data, dim, options=options, task=task) as job:
         check_destination(recipe.output, job.source, [recipe.sidecar_name])
-        chain = Chain(job, cache, State(job.source.skeleton), warnings)
+        eval_data = job.read(recipe.eval_data, options)
+        # A bar for the whole replaces the floors.
+        repairs = document.verify and document.min_sqnr is None and bool(job.data or eval_data)
+        chain = Chain(job, cache, State(job.source.skeleton), warnings, eval_data, repairs)
         for step in steps:
             with blaming(f"{recipe.path}, {step}"):
                 chain.take(step)
         draft = _draft(chain, recipe)
-        verdict = judge(chain, draft, document.min_sqnr) if document.verify else None
+        bar = bar_of(chain, document.min_sqnr, document.min_agreement)
+        verdict = judge(chain, draft, bar) if document.verify else None
         targets = [taken.report.target for taken in reversed(chain.taken)]
         target = next(filter(None, targets), document.target)
         report = job.report("run", target, draft, verdict, timed=deployment.is_timed)
@@ -54,7 +60,7 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
             way_out = (
                 check_result(job, draft, target_named(target), report, decides=decides) or way_out
             )
-        draft = deployment.finish(job, draft, report, document.min_sqnr)
+        draft = deployment.finish(job, draft, report, bar)
         if whole is not None and report.verification.failure is None:
             whole.keep(draft.written(), draft.sidecars, report)
         return job.deliver(draft, report, way_out)

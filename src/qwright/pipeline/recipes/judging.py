@@ -1,17 +1,18 @@
 """Verify the steps' result once, against the original, at the weakest of their promises."""
 
+import re
 from collections import defaultdict
-from dataclasses import replace
 
 from qwright.graph.boundary import CastBoundary
 from qwright.graph.dtypes import holds_all_of
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.recipes.chain import Chain
-from qwright.quantization.samples import Samples
 from qwright.report import Fidelity, Status
+from qwright.runtime.holding_back import hold_back
+from qwright.verification.bar import LOW_SQNR_DB, Bar
 from qwright.verification.misfits import judge_fit
-from qwright.verification.verify import LOW_SQNR_DB, Verdict
+from qwright.verification.verify import Verdict
 
 _APART_NOTE = (
     "The result is further from the original than rounding explains, but each step passed its own"
@@ -19,24 +20,40 @@ _APART_NOTE = (
 )
 
 
-def judge(chain: Chain, draft: Draft, min_sqnr: float | None) -> Verdict:
-    job, promise = chain.job, _promise(chain)
-    if job.data is not None and any(taken.step.calibrates for taken in chain.taken):
-        job.data = replace(job.data, feeds=Samples(job.data.feeds).judges())
+def bar_of(chain: Chain, min_sqnr: float | None, min_agreement: float | None) -> Bar:
+    """A step that may go under the usual floors takes the whole with it."""
+    steps = [taken.step for taken in chain.taken]
+    if min_sqnr is None:
+        bars = (step.min_sqnr for step in steps)
+        min_sqnr = min((x for x in bars if x is not None and x < LOW_SQNR_DB), default=None)
+    if min_agreement is None:
+        shares = (step.min_agreement for step in steps)
+        min_agreement = min((x for x in shares if x is not None), default=None)
+    names = (change.rule for taken in chain.taken for change in taken.report.changes)
+    bits = min((int(name[3]) for name in names if re.match("int[24]-", name)), default=8)
+    return Bar(min_sqnr, min_agreement, bits=bits)
+
+
+def judge(chain: Chain, draft: Draft, bar: Bar) -> Verdict:
+    job, promise, min_sqnr = chain.job, _promise(chain), bar.min_sqnr
+    if chain.eval_data is not None:
+        job.data = chain.eval_data
+    elif job.data is not None and any(taken.step.calibrates for taken in chain.taken):
+        job.data = hold_back(job.data)[1]
     if promise is Fidelity.LOSSY:
-        return _measure(chain, draft, min_sqnr)
+        return _measure(chain, draft, bar)
     verdict = job.verify(draft, promise)
     record = verdict.record
     if record.status is Status.FAILED:
         # This names the rule at fault. If there is none, a quantizer has magnified a rounding,
         # which cannot be traced across a change of interface.
         chain.verify_each()
-        verdict = _measure(chain, draft, min_sqnr)
+        verdict = _measure(chain, draft, bar)
         verdict.notes.append(_APART_NOTE)
     elif min_sqnr is not None and (
         record.unchecked or not all(error.sqnr_db >= min_sqnr for error in record.outputs)
     ):
-        verdict = _measure(chain, draft, min_sqnr)  # the only check that knows of a bar
+        verdict = _measure(chain, draft, bar)  # the only check that knows of a bar
     return verdict
 
 
@@ -51,11 +68,8 @@ def _opset(model: Skeleton) -> list[int]:
     return [entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx")]
 
 
-def _measure(chain: Chain, draft: Draft, min_sqnr: float | None) -> Verdict:
-    if min_sqnr is None:  # a step that may go under the usual floor takes the whole with it
-        bars = (taken.step.min_sqnr for taken in chain.taken)
-        min_sqnr = min((x for x in bars if x is not None and x < LOW_SQNR_DB), default=None)
-    verdict = chain.job.verify(draft, Fidelity.LOSSY, min_sqnr)
+def _measure(chain: Chain, draft: Draft, bar: Bar) -> Verdict:
+    verdict = chain.job.verify(draft, Fidelity.LOSSY, bar)
     _judge_casts(chain, verdict)
     return verdict
 

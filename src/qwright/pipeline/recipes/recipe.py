@@ -29,6 +29,7 @@ class Recipe:
     output: Path
     data: "DataLike | None"
     notes: list[str]
+    eval_data: "DataLike | None" = None
 
     @property
     def is_workflow(self) -> bool:
@@ -53,6 +54,7 @@ def load_recipe(
     output: str | os.PathLike[str] | None,
     data: "DataLike | None",
     overrides: Mapping[str, Any],
+    eval_data: "DataLike | None" = None,
 ) -> Recipe:
     """`overrides` has new values for keys. Like `output` and `data`, they are relative to here."""
     if not isinstance(name, str | os.PathLike):
@@ -75,14 +77,22 @@ def load_recipe(
         document = document.model_copy(update=resolved)
         if data is None and document.data is not None:
             data = _existing("data", document.data, folder)
+        if eval_data is None and document.eval_data is not None:
+            eval_data = _existing("eval-data", document.eval_data, folder)
         if output is None and document.output is None:
             if _is_workflow(path):
                 raise InputError("The result would replace the model. Add output_dir, or give -o.")
             raise InputError("'output' is missing. Add it, or give -o.")
         if document.min_sqnr is not None and not document.verify:
             raise InputError("'min-sqnr' needs verification on. Remove it, or verify.")
+        if (share := document.min_agreement) is not None:
+            has_data = data is not None or eval_data is not None
+            if not (0 <= share <= 1 and document.verify and has_data):
+                raise InputError(
+                    "'min-agreement' is a share from 0 to 1, and needs verification on, and data."
+                )
         output = _located(str(document.output), folder) if output is None else output
-    return Recipe(path, document, output_path(output), data, notes)
+    return Recipe(path, document, output_path(output), data, notes, eval_data)
 
 
 def _is_workflow(path: Path) -> bool:

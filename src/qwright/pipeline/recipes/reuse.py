@@ -14,7 +14,7 @@ from qwright.pipeline.result import Result
 from qwright.report import InputError, Report, progress
 
 _SETTINGS_FILES = {"tokenizer": "tokenizer.json", "preprocessor": "preprocessor_config.json"}
-_NAMES = {"model", "output", "data", *_SETTINGS_FILES}  # content counts in their place
+_NAMES = {"model", "output", "data", "eval_data", *_SETTINGS_FILES}  # content counts in their place
 REUSED_NOTE = "Nothing has changed since an earlier run, whose result and figures these are."
 
 
@@ -37,7 +37,7 @@ class WholeRun:
     @staticmethod
     def can_name(recipe: Recipe) -> bool:
         """Samples from Python have a digest only once they are fitted to the model."""
-        return recipe.data is None or isinstance(recipe.data, str | os.PathLike)
+        return all(isinstance(x, str | os.PathLike | None) for x in (recipe.data, recipe.eval_data))
 
     def deliver(self) -> Result | None:
         output = self._recipe.output
@@ -72,21 +72,29 @@ class WholeRun:
         return key_of("result", self._inputs, settings, recipe.output.suffix, name)
 
     def _digest_of_inputs(self) -> str:
-        digests, data = self._cache.digests, self._recipe.data
+        digests, recipe = self._cache.digests, self._recipe
         model = [digests.file(path) for path in (self._model, *self._sidecars)]
-        if not isinstance(data, str | os.PathLike):
-            return digest_of(model)
-        samples = digests.tree(Path(os.path.expanduser(data)))  # noqa: PTH111 (Path's may raise)
-        return digest_of(model, samples, list(map(self._settings, _SETTINGS_FILES)))
+        samples = [
+            digests.tree(Path(os.path.expanduser(x)))  # noqa: PTH111 (Path's may raise)
+            if isinstance(x, str | os.PathLike)
+            else None
+            for x in (recipe.data, recipe.eval_data)
+        ]
+        settings = list(map(self._settings, _SETTINGS_FILES)) if any(samples) else []
+        return digest_of(model, samples, settings, self._beside("config.json"))
+
+    def _beside(self, file: str) -> list[str | None]:
+        if self._is_remote:
+            return [str(self._model)]  # which names the repository's commit
+        folders = self._model.absolute().parents[:2]
+        return [self._cache.digests.file(folder / file) for folder in folders]
 
     def _settings(self, key: str) -> list[str | None]:
         """Of every file that the readers of data may take for their tokenizer or preprocessor."""
         file, name = _SETTINGS_FILES[key], getattr(self._recipe.document, key)
-        if name is None and self._is_remote:
-            return [str(self._model)]  # which names the repository's commit
         if name is None:
-            paths = [folder / file for folder in self._model.absolute().parents[:2]]
-        elif name.startswith(hub.PREFIX):
+            return self._beside(file)
+        if name.startswith(hub.PREFIX):
             paths = _downloaded(name, file)
         else:
             paths = [Path(name), Path(name, file)]

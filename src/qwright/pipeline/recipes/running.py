@@ -27,6 +27,8 @@ def run(
     verify_on: str | None = None,
     cache: bool = True,
     layers: bool = False,
+    task: str | None = None,
+    eval_data: "DataLike | None" = None,
 ) -> Result:
     """Take the steps of a TOML recipe or an Olive workflow, verify the result, and write it.
 
@@ -41,9 +43,10 @@ def run(
         "verify": None if verify else False,
         "verify_on": verify_on,
         "layers": layers or None,
+        "task": task,
     }
     overrides = {key: value for key, value in given.items() if value is not None}
-    loaded = load_recipe(recipe, output, data, overrides)
+    loaded = load_recipe(recipe, output, data, overrides, eval_data)
     result = _with_cache(loaded, Cache.of_user()) if cache else _execute(loaded)
     result.report.notes[:0] = loaded.notes
     return result
@@ -51,7 +54,8 @@ def run(
 
 def _with_cache(recipe: Recipe, cache: Cache) -> Result:
     # A mistake shows before any model is read or fetched, and good steps are not checked twice.
-    key = key_of("steps", recipe.document.steps, recipe.document.target, recipe.data is None)
+    document, has_data = recipe.document, [x is not None for x in (recipe.data, recipe.eval_data)]
+    key = key_of("steps", document.steps, document.target, has_data)
     cache.memo(key, functools.partial(_count_steps, recipe))
     whole = WholeRun(recipe, cache) if WholeRun.can_name(recipe) else None
     result = (whole and whole.deliver()) or _execute(recipe, cache, whole)

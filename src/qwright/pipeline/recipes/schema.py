@@ -76,6 +76,8 @@ class Document(Table):
     output: Name | None = None  # which `-o` then has to give
     target: str | None = None  # of each step that takes one and names none
     data: Name | None = None
+    eval_data: Name | None = None
+    task: str | None = None
     tokenizer: Name | None = None
     preprocessor: Name | None = None
     mean: OneOrMore[FiniteFloat] | None = None
@@ -86,6 +88,7 @@ class Document(Table):
     soc: Annotated[str | None, BeforeValidator(lambda x: str(x) if type(x) is int else x)] = None
     layers: bool = False
     min_sqnr: FiniteFloat | None = None
+    min_agreement: FiniteFloat | None = None
     external_data: ExternalData = ExternalData()
     steps: list[dict[str, Any]]  # checked apart, since that has to import the verbs
 

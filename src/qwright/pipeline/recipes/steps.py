@@ -35,7 +35,7 @@ COMMANDS = {
     "cast-io": "cast_io",
     "shapes": "infer_shapes",
 }
-_OF_THE_RECIPE = Document.model_fields.keys() - {"target", "min_sqnr"}
+_OF_THE_RECIPE = Document.model_fields.keys() - {"target", "min_sqnr", "min_agreement", "task"}
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,37 @@ class Step:
     def min_sqnr(self) -> float | None:
         return self.options.get("min_sqnr")
 
+    @property
+    def min_agreement(self) -> float | None:
+        return self.options.get("min_agreement")
+
+    def aiming_at(self, min_agreement: float | None) -> "Step":
+        """Return this step with the recipe's goal, if it can search and has no goal of its own."""
+        if not self.calibrates or self.min_agreement is not None:
+            return self
+        return replace(self, options={**self.options, "min_agreement": min_agreement})
+
     def call(
-        self, model: ModelLike, output: Path | None, data: DataLike | None, *, verify: bool = False
+        self,
+        model: ModelLike,
+        output: Path | None,
+        data: DataLike | None,
+        eval_data: DataLike | None = None,
+        *,
+        verify: bool = False,
+        task: str | None = None,
     ) -> Result:
         """A step with a bar of its own is always verified."""
-        verb, verify = _verb(self.command), verify or self.min_sqnr is not None
-        shared = {"data": data if verify or self.calibrates else None, "verify": verify}
+        verb = _verb(self.command)
+        verify = verify or (self.min_sqnr, self.min_agreement) != (None, None)
+        if not self.calibrates:
+            data = (data if eval_data is None else eval_data) if verify else None
+        shared = {"data": data, "eval_data": eval_data, "verify": verify}
         taken = inspect.signature(verb).parameters
-        return verb(model, output, **self.options, **{k: shared[k] for k in shared if k in taken})
+        options = {**self.options, **{key: shared[key] for key in shared if key in taken}}
+        if "task" in options:
+            options["task"] = options["task"] or task
+        return verb(model, output, **options)
 
 
 def read_steps(recipe: Recipe) -> list[Step]:
@@ -168,7 +191,7 @@ def _check_values(step: Step, recipe: Recipe) -> None:
     def complaint(without: str | None = None) -> str | None:
         options = {name: value for name, value in step.options.items() if name != without}
         try:
-            replace(step, options=options).call(_NoModel(), None, recipe.data)
+            replace(step, options=options).call(_NoModel(), None, recipe.data, recipe.eval_data)
         except _Accepted:
             return _beyond_the_verb(options)
         except InputError as error:

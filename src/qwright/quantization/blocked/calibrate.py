@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from qwright.graph.names import Names
 from qwright.graph.store import WeightStore
-from qwright.quantization.blocked.probes import Probes, judged_outputs, source_of
+from qwright.quantization.blocked.probes import Probes, source_of
 from qwright.quantization.blocked.weights import BlockedWeight, Centre, round_blocks
 from qwright.quantization.layers import Layer
 from qwright.quantization.observe import Observer, parts_of
@@ -48,12 +48,12 @@ def calibrate_blocks(
     choices = {choice.layer: choice for choice in _observable(plan, model)}
     products = [layer for layer in choices if layer.node.op_type != "Gather"]
     tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
-    can_widen = tokens and form and form.bits < 8 and judged_outputs(model)
+    can_widen = tokens and form and form.bits < 8 and samples.judge.loss_outputs
     probed = list(choices.values()) if can_widen else []
     parts = _parts(model, products, probed, scratch)
-    observer = Observer(model, parts, [], products, samples, levels_rows=True)
-    feed = _probe_sample(model, samples.judges(), tokens or 1)
-    probes = Probes(model, parts, probed, feed, _ROWS_PER_PROBED_TOKEN * tokens)
+    observer = Observer(parts, [], products, samples, levels_rows=True)
+    feed = _probe_sample(model, samples, tokens or 1)
+    probes = Probes(samples.judge, parts, probed, feed, _ROWS_PER_PROBED_TOKEN * tokens)
     rounded: Rounded = {}
     for part in parts:
         for key, weight in _round_observed(observer.pass_through(part), choices, rounded):
@@ -65,13 +65,13 @@ def calibrate_blocks(
 
 
 def measure_harm(
-    plan: Plan, model: ir.Model, rounded: Rounded, feeds: Sequence[Feed], scratch: Path
+    plan: Plan, model: ir.Model, rounded: Rounded, samples: Samples, scratch: Path
 ) -> Harm:
     """Where calibration has not, whatever it costs."""
     probed = _observable(plan, model)
     parts = _parts(model, [], probed, scratch)
-    feed = _probe_sample(model, feeds, _PROBED_TOKENS["normal"])
-    probes = Probes(model, parts, probed, feed, math.inf)
+    feed = _probe_sample(model, samples, _PROBED_TOKENS["normal"])
+    probes = Probes(samples.judge, parts, probed, feed, math.inf)
     for part in parts:
         probes.pass_through(part, rounded)
         part.release()
@@ -87,13 +87,21 @@ def _observable(plan: Plan, model: ir.Model) -> list[Choice]:
 def _parts(
     model: ir.Model, with_moments: Sequence[Layer], probed: Sequence[Choice], scratch: Path
 ) -> list[Part]:
-    watched = [*map(source_of, probed), *judged_outputs(model)]
+    watched = list(map(source_of, probed))
     return parts_of(model, with_moments, scratch, watched, [choice.layer for choice in probed])
 
 
-def _probe_sample(model: ir.Model, feeds: Sequence[Feed], tokens: int) -> Feed:
-    feed = max(feeds, key=lambda feed: sum(map(np.size, feed.values())))
-    return decoder.shortened(feed, tokens) if (decoder := Decoder.of(model)) else feed
+def _probe_sample(model: ir.Model, samples: Samples, tokens: int) -> Feed:
+    """Return the sample with the most values that count, cut short if it is text."""
+    signature = samples.judge.signature
+
+    def size(feed: Feed) -> float:
+        masks = (signature.kept_positions(mask, feed) for mask in signature.masks)
+        share = min((float(kept.mean()) for kept in masks if kept is not None), default=1)
+        return share * sum(map(np.size, feed.values()))
+
+    feed = max(samples.feeds, key=size)
+    return decoder.shortened(feed, tokens) if (decoder := Decoder.of(model, signature)) else feed
 
 
 def _round_observed(

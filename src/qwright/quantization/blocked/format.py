@@ -1,6 +1,5 @@
 """Blocked weights from first plan to edited model."""
 
-import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -23,7 +22,6 @@ from qwright.quantization.settings import Settings
 from qwright.quantization.workers import ALL_ROOM, farm
 from qwright.report import Change, Decline, progress
 from qwright.rewrite.editor import Editor
-from qwright.runtime.session import RunError
 
 
 class Blocked:
@@ -51,9 +49,9 @@ class Blocked:
     def rank(self, lab: Lab) -> Ranking:
         harm = self._harm
         if not harm:
-            with contextlib.suppress(RunError):  # a model whose opset is too old for the probes
+            with lab.probing():
                 plan, model = self._narrowest, self._model
-                harm = measure_harm(plan, model, self._rounded, lab.feeds, lab.scratch)
+                harm = measure_harm(plan, model, self._rounded, lab.samples, lab.scratch)
         typical = statistics.median(harm.values() or [1])
         sharing: dict[ir.Value, list[Choice]] = defaultdict(list)
         for choice in self._plan.converted():

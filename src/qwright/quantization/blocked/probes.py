@@ -3,28 +3,16 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from qwright.graph.operators import attribute, required
-from qwright.graph.randomness import random_values
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.quantization.blocked.weights import BlockedWeight, nearest_values, round_blocks
 from qwright.quantization.plan import Choice
 from qwright.quantization.workers import spread
 from qwright.report import counted, progress
-from qwright.runtime.decoder import Decoder
-from qwright.runtime.parts import Part, Taken, needed_after
+from qwright.runtime.parts import Part, needed_after
 from qwright.runtime.session import Feed
-from qwright.verification.language import kl_divergence
-from qwright.verification.measures import Meter
-
-
-def judged_outputs(model: ir.Model) -> list[str]:
-    if decoder := Decoder.of(model):
-        return [decoder.logits]
-    chance = random_values(model)
-    floats = (v for v in model.graph.outputs if isinstance(v.type, ir.TensorType))
-    return [str(value.name) for value in floats if value not in chance]
+from qwright.verification.judge import Judge
 
 
 def source_of(choice: Choice) -> str:
@@ -42,25 +30,27 @@ class Probes:
 
     def __init__(
         self,
-        model: ir.Model,
+        judge: Judge,
         parts: Sequence[Part],
         choices: Sequence[Choice],
         feed: Feed,
         most_rows: float,
     ) -> None:
-        outputs, self._is_language = judged_outputs(model), Decoder.of(model) is not None
+        self._judge, self._feed, self._outputs = judge, feed, set(judge.loss_outputs)
         self._choices: dict[Part, Sequence[Choice]] = {
             p: [c for c in choices if c.layer.output in p.nudged] for p in parts
         }
-        self._outputs = {part: [n for n in outputs if n in part.defines] for part in parts}
-        self._taps = {p: [*map(source_of, self._choices[p]), *self._outputs[p]] for p in parts}
-        self._later = needed_after(parts, self._taps)
+        self._taps = {part: list(map(source_of, self._choices[part])) for part in parts}
+        needed = needed_after(
+            parts, {**self._taps, parts[-1]: [*self._taps[parts[-1]], *self._outputs]}
+        )
+        self._later = {part: later | self._outputs for part, later in needed.items()}
         self._plain, self._nudged = feed, dict[Choice, Feed]()
         self.harm: dict[Hashable, float] = {}
         self._most_rows = most_rows / max(1, len(choices))
 
     def pass_through(self, part: Part, rounded: Mapping[Hashable, BlockedWeight]) -> None:
-        start, later, outputs = self._plain, self._later[part], self._outputs[part]
+        start, later = self._plain, self._later[part]
         self._plain, expected = part.run(start, later, self._taps[part])
         sources = {c: found[0] for c in self._choices[part] if (found := expected[source_of(c)])}
         rows = max((s.size // c.layer.inner_size for c, s in sources.items()), default=0)
@@ -68,31 +58,25 @@ class Probes:
             self._choices = dict.fromkeys(self._choices, ())
             self._nudged, self.harm, sources = {}, {}, {}
 
+        is_complete = self._outputs <= self._plain.keys()
+
         def advance(choice: Choice) -> tuple[Feed, float]:
             nudges = {}
             if choice in sources:
                 nudges[choice.layer.output] = _error(choice, sources[choice], rounded)
-            state, found = part.run(self._nudged.get(choice, start), later, outputs, nudges)
-            state = {name: _shared(value, self._plain.get(name)) for name, value in state.items()}
-            return state, self._distance(expected, found)
+            state, _ = part.run(self._nudged.get(choice, start), later, (), nudges)
+            if is_complete:  # logits are big, and go as soon as they are judged
+                comparison = self._judge.compare_for_loss(self._feed, self._plain, state)
+                return {}, self._judge.measurement([comparison]).loss()
+            return {name: _shared(value, self._plain.get(name)) for name, value in state.items()}, 0
 
         progress(f"Measuring the sensitivity of {counted(len(self._nudged), 'layer')}")
         probed = [*self._nudged, *sources]
         for choice, (state, harm) in zip(probed, spread(advance, probed), strict=True):
             key, self._nudged[choice] = choice.layer.weight_key, state
             self.harm[key] = self.harm.get(key, 0) + harm
-
-    def _distance(self, expected: Taken, found: Taken) -> float:
-        total = 0.0
-        for name, arrays in found.items():
-            for wanted, given in zip(expected[name], arrays, strict=False):
-                if self._is_language:
-                    total += float(np.nan_to_num(kl_divergence(wanted, given).mean(), nan=1))
-                else:
-                    meter = Meter(name)
-                    meter.add(wanted, given)
-                    total += meter.noise_share()
-        return total
+        if is_complete:
+            self._choices, self._nudged = dict.fromkeys(self._choices, ()), {}
 
 
 def _error(choice: Choice, source: Array, rounded: Mapping[Hashable, BlockedWeight]) -> Array:

@@ -17,6 +17,7 @@ from qwright.quantization.settings import Settings
 from qwright.report import Change, Decline, progress
 from qwright.rewrite.editor import Editor
 from qwright.runtime.session import Feed
+from qwright.runtime.signature import Signature
 
 _STRETCHES = 12
 
@@ -25,10 +26,16 @@ class Halves:
     """The model's names must be unique, and it must have no local functions."""
 
     def __init__(
-        self, model: ir.Model, settings: Settings, feeds: Sequence[Feed], scratch: Path
+        self,
+        model: ir.Model,
+        settings: Settings,
+        signature: Signature,
+        feeds: Sequence[Feed],
+        scratch: Path,
     ) -> None:
         assert settings.half is not None
         self._settings, self._wiring = settings, Wiring(model, settings.half, settings.target)
+        self._signature = signature
         self._seen = observe_sizes(model, self._wiring, feeds, scratch) if feeds else {}
 
     def rank(self, lab: Lab) -> Ranking:
@@ -51,7 +58,7 @@ class Halves:
     def carry_out(self, raised: Raised, twin: Twin) -> tuple[list[Change], list[Decline]]:
         seen = {twin[value]: sizes for value, sizes in self._seen.items()}
         wide = {twin[node] for stretch in raised.values() for node in stretch}
-        plan = plan_halves(twin.model, self._settings, seen, wide)
+        plan = plan_halves(twin.model, self._settings, self._signature, seen, wide)
         told = plan.changes(), plan.declines()
         emit_halves(plan, Editor(twin.model, self._settings.target))
         return told

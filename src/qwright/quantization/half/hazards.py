@@ -1,19 +1,18 @@
 """The values that a 16-bit float would spoil, as far as constants and operators can tell."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import constant_tensor
+from qwright.graph.constants import constant, constant_tensor
 from qwright.graph.operators import MOVES_DATA, operand, operator, producer, required
 from qwright.graph.walk import subgraphs
 from qwright.graph.weights import chunks
 from qwright.quantization.half.limits import Limits
 from qwright.quantization.half.wiring import Wiring
 from qwright.quantization.masks import Masks, constants_of
-from qwright.runtime.sizes import is_mask
 
 _JOINS = MOVES_DATA | {"Add", "Sum", "Sub", "Max", "Min", "Concat", "Where", "Pad", "Cast", "Abs"}
 _JOINS |= {"Neg", "Relu", "Resize", "GatherElements", "GatherND", "ReduceMax", "ReduceMin"}
@@ -43,9 +42,10 @@ class Hazards:
         masks: Masks,
         half: ir.DataType,
         observed: Mapping[ir.Value, object],
+        mask_inputs: Collection[str],
     ) -> None:
         self._wiring, self._masks, self._observed = wiring, masks, observed
-        self._half, self._limits = half, Limits.of(half)
+        self._half, self._limits, self._mask_inputs = half, Limits.of(half), mask_inputs
         self._main, self._gains = graph, dict[ir.Value | None, float]()
         self._peaks: dict[ir.Value | None, float] = {}
         self.values: dict[ir.Value | None, str] = {}
@@ -111,7 +111,8 @@ class Hazards:
     def _own(self, node: ir.Node, gain: float) -> str | None:
         name, limits, result = operator(node), self._limits, node.outputs[0]
         scalars = [_peak(t) for _, t in constants_of(node) if t.size == 1]
-        if name in ("Add", "Max", "Clip") and any(0 < x < limits.smallest for x in scalars):
+        is_tiny = any(0 < x < limits.smallest for x in scalars)
+        if name in ("Add", "Max", "Clip") and is_tiny and not _is_bias(node):
             return EPSILON
         is_square = name == "Mul" and node.inputs[0] is node.inputs[1]
         is_square |= name == "Pow" and self._exponent(node) >= 2
@@ -176,7 +177,7 @@ class Hazards:
         while step := producer(value, "Cast", *MOVES_DATA):
             value = required(step)
         dtype = self._wiring.shapes[value].dtype
-        is_flag = dtype == ir.DataType.BOOL or (value.is_graph_input() and is_mask(value))
+        is_flag = dtype == ir.DataType.BOOL or value.name in self._mask_inputs
         return not is_flag and (dtype is None or 1 << dtype.bitwidth > self._limits.whole)
 
     def _holds_positions(self, tensor: ir.TensorProtocol) -> bool:
@@ -217,7 +218,25 @@ def _peak(tensor: ir.TensorProtocol) -> float:
 
 
 def _is_shift(node: ir.Node, tensor: ir.TensorProtocol) -> bool:
-    return operator(node) == "Add" and tensor.size > 1
+    return operator(node) == "Add" and (tensor.size > 1 or _is_bias(node))
+
+
+def _is_bias(node: ir.Node) -> bool:
+    return operator(node) == "Add" and not _is_guarded(node.outputs[0], 4)
+
+
+def _is_guarded(value: ir.Value, steps: int) -> bool:
+    """Return whether a value goes on to a root, a logarithm or a divisor, where 0 would harm."""
+    for node, index in value.uses():
+        name = operator(node)
+        if name in ("Sqrt", "Log", "Reciprocal") or (name == "Div" and index == 1):
+            return True
+        if name == "Pow" and not np.all(np.asarray(constant(operand(node, 1)), float) >= 1):
+            return True
+        passes_on = name in _JOINS | _SUMS | {"Mul"} and steps
+        if subgraphs(node) or (passes_on and _is_guarded(node.outputs[0], steps - 1)):
+            return True
+    return False
 
 
 def _is_fixed(value: ir.Value | None) -> bool:

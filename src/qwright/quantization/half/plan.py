@@ -21,6 +21,7 @@ from qwright.quantization.plan import matches_node
 from qwright.quantization.search.ranking import RAISED
 from qwright.quantization.settings import Settings
 from qwright.report import Change, Decline, Fidelity
+from qwright.runtime.signature import InputRole, Signature
 
 # What each costs. The Casts at inputs and outputs are the price of converting at all.
 _CAST, _CAST_AT_INTERFACE, _FLOAT32_ARITHMETIC, _FLOAT32_MOVE = 100, 5, 30, 1
@@ -69,13 +70,17 @@ class HalfPlan:
 
 
 def plan_halves(
-    model: ir.Model, settings: Settings, seen: Mapping[ir.Value, Seen], raised: Collection[ir.Node]
+    model: ir.Model,
+    settings: Settings,
+    signature: Signature,
+    seen: Mapping[ir.Value, Seen],
+    raised: Collection[ir.Node],
 ) -> HalfPlan:
     half = settings.half
     assert half is not None and settings.float_format is not None
     wiring = Wiring(model, half, settings.target)
     masks = find_masks(model, Limits.of(half).mask)
-    hazards = Hazards(model.graph, wiring, masks, half, seen)
+    hazards = Hazards(model.graph, wiring, masks, half, seen, signature.inputs_in(InputRole.MASK))
     forced = _kept(wiring, settings.keep) | wiring.lacking
     for value, reason in (observed_hazards(seen, masks, Limits.of(half)) | hazards.values).items():
         for unit in wiring.units_at(value) if value else ():

@@ -1,6 +1,5 @@
 """int8 from first plan to edited model."""
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from qwright.quantization.int8.emit import emit
 from qwright.quantization.int8.ranking import rank, table_noise
 from qwright.quantization.int8.study import Study
 from qwright.quantization.layers import Layer
-from qwright.quantization.plan import Plan
+from qwright.quantization.plan import Plan, make_plan
 from qwright.quantization.samples import Samples
 from qwright.quantization.search.ranking import Lab, Raised, Ranking
 from qwright.quantization.search.twin import Twin
@@ -20,7 +19,6 @@ from qwright.quantization.settings import Settings
 from qwright.quantization.weights import Roundings, smooth_in_float
 from qwright.report import Change, Decline
 from qwright.rewrite.editor import Editor
-from qwright.runtime.session import RunError
 
 
 class Int8:
@@ -43,13 +41,16 @@ class Int8:
 
     def rank(self, lab: Lab) -> Ranking:
         plan, model, settings = self._plan, self._model, self._settings
-        study = self._study or Study(plan, model, settings, Samples(lab.feeds), lab.scratch)
+        study = self._study or Study(plan, model, settings, lab.samples, lab.scratch)
         tables: dict[Layer, float] = {}
-        with contextlib.suppress(RunError):  # a model whose opset is too old for the probes
+        with lab.probing():
             if not study.is_measured:
                 study.measure("normal", lab.scratch)
             tables = table_noise(plan, model, settings, lab)
-        return rank(plan, study, tables, fits=settings.has_data)
+        without_data = None
+        if settings.has_data and not settings.is_static_only:
+            without_data = make_plan(model, replace(settings, has_data=False, calibration="search"))
+        return rank(plan, study, tables, without_data, fits=settings.has_data)
 
     def carry_out(self, raised: Raised, twin: Twin) -> tuple[list[Change], list[Decline]]:
         choices = [choice for option in raised.values() for choice in option]

@@ -13,23 +13,34 @@ from qwright.quantization.int8.calibrate import around, treated
 from qwright.quantization.int8.study import Study, best
 from qwright.quantization.layers import Layer
 from qwright.quantization.observe import observe
-from qwright.quantization.plan import Choice, Plan, observable_layers
-from qwright.quantization.samples import Samples
+from qwright.quantization.plan import NEEDS_DATA, Choice, Plan, observable_layers
 from qwright.quantization.search.ranking import Lab, Link, Offer, Ranking
-from qwright.quantization.sensitivity import output_noise
+from qwright.quantization.sensitivity import output_loss
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import Site
 from qwright.targets import Scheme
 
 _TABLE_SAMPLES = 4
+WITHOUT_DATA, FLOAT_ARITHMETIC = "the plan without data", "int8 weights with float arithmetic"
 
 
-def rank(plan: Plan, study: Study, tables: Mapping[Layer, float], *, fits: bool) -> Ranking:
+def rank(
+    plan: Plan,
+    study: Study,
+    tables: Mapping[Layer, float],
+    without_data: Plan | None,
+    *,
+    fits: bool,
+) -> Ranking:
     """An option is a list of choices. Unless it `fits`, none of them depends on the samples."""
     estimates = _Estimates(study, tables)
     groups, offers = _groups(plan, study), dict[Hashable, list[Offer]]()
+    plain = {c.layer: _without_data(c) for c in (without_data.choices if without_data else ())}
+    alternatives: dict[str, dict[Hashable, Offer]] = defaultdict(dict)
     for choices in groups:
-        options = [choices]
+        options, unit = [choices], choices[0].layer.node
+        if plain:
+            alternatives[WITHOUT_DATA][unit] = estimates.offer([plain[c.layer] for c in choices])
         site = estimates.site_of(choices[0].layer)
         if fits and site and not site.is_image and len(site.readers) == len(choices):
             others = study.budget.costs(site, study.found[site])
@@ -42,18 +53,26 @@ def rank(plan: Plan, study: Study, tables: Mapping[Layer, float], *, fits: bool)
             options.append(
                 [c.in_float(keeps_codes=True) if _multiplies_codes(c) else c for c in choices]
             )
+            alternatives[FLOAT_ARITHMETIC][unit] = estimates.offer(options[-1])
         options.append([choice.in_float() for choice in choices])
-        offers[choices[0].layer.node] = list(map(estimates.offer, options))
+        offers[unit] = list(map(estimates.offer, options))
+    on_codes = {site.writer for site in study.images}
     links = [
         Link(
             nodes,
             study.sensitivity[site] * _chosen_image(site, study).input_error,
             study.budget.crossing(site),
+            meets_float=site.writer is None or not on_codes.issuperset(site.value.consumers()),
         )
         for site in study.images
         if site in study.found and (nodes := around(site))
     ]
-    return Ranking(offers, links)
+    return Ranking(offers, links, alternatives)
+
+
+def _without_data(choice: Choice) -> Choice:
+    """The report must not ask for the data that was given."""
+    return choice.in_float() if choice.refusal == NEEDS_DATA else choice
 
 
 def table_noise(plan: Plan, model: ir.Model, settings: Settings, lab: Lab) -> dict[Layer, float]:
@@ -64,15 +83,15 @@ def table_noise(plan: Plan, model: ir.Model, settings: Settings, lab: Lab) -> di
         for x in observable_layers(model, tables)
         if x.weight is not None
     }
-    feeds = Samples(lab.feeds).spread(_TABLE_SAMPLES)
+    few = lab.samples.spread(_TABLE_SAMPLES)
     if sites:
-        observe(model, list(sites), [], Samples(feeds), lab.scratch)
+        observe(model, list(sites), [], few, lab.scratch)
     probes = {
         site: best(candidates(site, settings, may_smooth=False), Scheme.STATIC_INT8)
         for site in sites
         if site.fitted.rows
     }
-    measured = output_noise(model, probes, feeds, settings.target, lab.scratch)
+    measured = output_loss(model, probes, few, settings.target, lab.scratch)
     return {
         sites[site]: noise * _row_error(sites[site]) / (probes[site].input_error or 1)
         for site, noise in measured.items()

@@ -12,7 +12,7 @@ from qwright.quantization.layers import Layer
 from qwright.quantization.observe import observe
 from qwright.quantization.plan import Plan, observable_layers
 from qwright.quantization.samples import Samples
-from qwright.quantization.sensitivity import output_noise
+from qwright.quantization.sensitivity import output_loss
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import Site, can_be_equalized, image_sites, product_sites
 from qwright.quantization.statistics import Moments
@@ -56,8 +56,8 @@ class Study:
 
     def measure(self, effort: str, scratch: Path) -> None:
         probes = {site: best(own, Scheme.STATIC_INT8) for site, own in self.found.items()}
-        feeds = self._samples.affordable(effort, len(probes) * self.budget.multiply_adds)
-        measured = output_noise(self._model, probes, feeds, self._settings.target, scratch)
+        few = self._samples.affordable(effort, len(probes) * self.budget.multiply_adds)
+        measured = output_loss(self._model, probes, few, self._settings.target, scratch)
         self.sensitivity |= {
             s: noise / (probes[s].input_error or 1) for s, noise in measured.items()
         }

@@ -9,7 +9,9 @@ from typing import TypeAlias
 from qwright.quantization.search.ranking import Link, Offer, Raised, Ranking
 
 PREFERENCES = ("speed", "size")
-_OTHER = 0.05  # what the cost that is not preferred counts for, share against share
+BOTH = "speed and size"  # which the default plan stands for, and so its repair
+# What time and bytes count for, share against share.
+_PRICES = {"speed": (1, 0.05), "size": (0.05, 1), BOTH: (1, 1)}
 _UNKNOWN = 1e-4  # of the mean unit's noise: no prediction rules out that a unit does some harm
 
 _Move: TypeAlias = tuple[tuple[Hashable, Offer], ...]
@@ -38,12 +40,17 @@ class Ladder:
                 self._links[unit].append(link)
         self._all_time = sum(own[-1].time for own in offers.values()) or 1
         all_bytes = sum(own[-1].nbytes for own in offers.values()) or 1
-        time, size = (1, _OTHER) if prefer == "speed" else (_OTHER, 1)
+        time, size = _PRICES[prefer]
         self._prices = time / self._all_time, size / all_bytes
         self._floor = 0.0
         self._floor = _UNKNOWN * (self._totals(self._taken)[0] or 1) / max(1, len(offers))
         noise, spent, _ = self._totals(self._taken)
         self.rungs = [Rung((), noise, spent / self._all_time, 0, 0)]
+        self.alternatives = {
+            name: self._above(self.rungs[0], step)
+            for name, step in ranking.alternatives.items()
+            if not all((self._taken | dict(step))[unit].is_float for unit in offers)
+        }
         self._build(list(_moves(ranking)), room)
         self.rungs[1:] = _without_detours(self.rungs[1:])
 
@@ -58,26 +65,27 @@ class Ladder:
                     near[other][move] = None
         worth = {move: self._worth(move) for move in moves}
         quantized = sum(not offer.is_float for offer in self._taken.values())
-        while worth and worth[best := max(worth, key=worth.__getitem__)] > 0:
+        while worth and worth[best := max(worth, key=worth.__getitem__)][0]:
             del worth[best]
             step, last = self._finer(best), self.rungs[-1]
-            noise, time, nbytes = self._difference(step)
-            floated = sum(offer.is_float for offer in step.values())
-            if floated == quantized or last.growth + nbytes > room:
+            rung, floated = self._above(last, step), sum(o.is_float for o in step.values())
+            if floated == quantized or rung.growth > room:
                 continue
             quantized -= floated
             self._taken |= step
-            self.rungs.append(
-                Rung(
-                    tuple(step.items()),
-                    max(last.noise + noise, self._floor),
-                    last.time_share + time / self._all_time,
-                    last.growth + nbytes,
-                    last.cost + self._cost(time, nbytes),
-                )
-            )
+            self.rungs.append(rung)
             for move in (move for unit in step for move in near[unit] if move in worth):
                 worth[move] = self._worth(move)
+
+    def _above(self, last: Rung, step: Mapping[Hashable, Offer]) -> Rung:
+        noise, time, nbytes = self._difference(step)
+        return Rung(
+            tuple(step.items()),
+            max(last.noise + noise, self._floor),
+            last.time_share + time / self._all_time,
+            last.growth + nbytes,
+            last.cost + self._cost(time, nbytes),
+        )
 
     def _finer(self, move: _Move) -> dict[Hashable, Offer]:
         """The part of a move that is still a step up."""
@@ -87,9 +95,11 @@ class Ladder:
 
         return {unit: new for unit, new in move if fineness(new) > fineness(self._taken[unit])}
 
-    def _worth(self, move: _Move) -> float:
+    def _worth(self, move: _Move) -> tuple[bool, bool, float]:
+        """Moves that remove noise and cost nothing come first, the one that saves most leading."""
         noise, time, nbytes = self._difference(self._finer(move))
-        return -noise / max(self._cost(time, nbytes), 1e-9)
+        cost = self._cost(time, nbytes)
+        return noise < 0, cost < 0, -cost if cost < 0 else -noise / max(cost, 1e-9)
 
     def _cost(self, time: float, nbytes: int) -> float:
         return self._prices[0] * time + self._prices[1] * nbytes
@@ -105,7 +115,7 @@ class Ladder:
         for link in dict.fromkeys(link for unit in some for link in self._links[unit]):
             coarse = [some.get(unit, self._taken[unit]).is_coarse for unit in link.units]
             noise += link.noise * any(coarse)
-            time += link.time * (any(coarse) and not all(coarse))
+            time += link.time * (any(coarse) and (link.meets_float or not all(coarse)))
         return noise, time, sum(offer.nbytes for offer in some.values())
 
 

@@ -83,7 +83,7 @@ class Whole:
             for node, choice in plan.choices.items()
             if raised.get(node) != _FLOAT
         )
-        units = Units(twin.model, self._settings)
+        units = Units(twin.model, self._settings, {twin[node] for node in plan.units.mixed})
         units.leave_out([twin[node] for node in floats], RAISED)
         plan = plan.on(twin, units)
         told, edit = (plan.changes(), plan.declines()), Editor(twin.model, self._settings.target)

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from qwright.graph.operators import operator, required
 from qwright.graph.skeleton import Skeleton
 from qwright.quantization.masks import Masks, clamp_masks, find_masks
 from qwright.rewrite.editor import Editor
 from qwright.runtime.session import Feed
-from qwright.runtime.sizes import is_mask
+from qwright.runtime.signature import InputRole, Signature
 from qwright.runtime.taps import Taps
 
 _HIDES = -1000.0  # no score is this low
@@ -32,11 +31,13 @@ def clamp_for_static_ranges(edit: Editor, feeds: Sequence[Feed], scratch: Path) 
     return masks
 
 
-def with_padding(model: ir.Model, feed: Feed) -> Feed | None:
+def with_padding(signature: Signature, feed: Feed) -> Feed | None:
     """Samples without padding would leave no room for it in the ranges."""
     changed = {}
-    for name in (str(value.name) for value in model.graph.inputs if is_mask(value)):
-        if name in feed and np.ndim(feed[name]) == 2 and np.all(feed[name] == 1):
-            changed[name] = mask = np.array(feed[name])
-            mask[:, (mask.shape[1] + 1) // 2 :] = 0
+    for name in signature.inputs_in(InputRole.MASK):
+        mask, sense = feed[name], signature.inputs[name].sense
+        kept = sense and sense.kept(mask)
+        if sense is not None and kept is not None and kept.all() and kept.ndim in (2, 4):
+            kept[..., (kept.shape[-1] + 1) // 2 :] = False
+            changed[name] = sense.mask_for(kept).astype(mask.dtype)
     return {**feed, **changed} if changed else None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant, constant_tensor
 from qwright.graph.operators import attribute, operand, operator, required
-from qwright.graph.walk import label
+from qwright.graph.walk import label, reads
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.candidates import Candidate, candidates
@@ -21,12 +21,14 @@ from qwright.quantization.plan import Choice
 from qwright.quantization.ranges import grid_for
 from qwright.quantization.samples import Samples
 from qwright.quantization.search.twin import Twin
-from qwright.quantization.sensitivity import output_noise
+from qwright.quantization.sensitivity import output_loss
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import Site, can_be_equalized
+from qwright.quantization.whole.mixed_scales import nodes_with_mixed_scales
 from qwright.quantization.whole.units import Units
 from qwright.quantization.whole.widths import Costs, wide_nodes
 from qwright.report import Change, Decline, Fidelity, progress
+from qwright.runtime.signature import Signature
 from qwright.targets import Scheme
 
 _HEADROOM = 1.5  # 16 bits can spare it for values that no sample showed
@@ -76,11 +78,16 @@ class WholeStudy:
     ) -> None:
         self._model, self._settings, self._samples = model, settings, samples
         self._clamped, self._scratch = len(masks.uses), scratch
-        self._units = units = Units(model, settings)
+        self._units = units = Units(
+            model, settings, nodes_with_mixed_scales(model, samples, scratch)
+        )
         self.layers = {
             x.node: x for x in find_layers(model) if x.node in units.results and _is_plain(x)
         }
         sites = units.sites(self.layers)
+        content = _made_from_content(model, samples.judge.signature)
+        for site in sites:
+            site.holds_mask = site.value in masks.values or site.value not in content
         dense = [x for x in self.layers.values() if not x.is_grouped and settings.effort != "low"]
         self._moments = observe(model, sites, dense, samples, scratch) if sites else {}
         progress("Choosing ranges")
@@ -122,8 +129,8 @@ class WholeStudy:
         probes = {site: candidate for site, candidate in self._narrow.items() if site.fitted.rows}
         rows = {site.value: site.fitted.rows for site in probes}
         work = sum(x.size * rows.get(units.results[n][0], 0) for n, x in self.layers.items())
-        feeds = samples.affordable(effort, work * len(probes))
-        measured = output_noise(self._model, probes, feeds, self._settings.target, self._scratch)
+        few = samples.affordable(effort, work * len(probes))
+        measured = output_loss(self._model, probes, few, self._settings.target, self._scratch)
         at_outputs = {units.root.get(value) for value in self._model.graph.outputs}
         noise = self._noises[effort] = {}
         for site, candidate in probes.items():
@@ -141,6 +148,15 @@ class WholeStudy:
             for layer in site.readers
             if c.input_error
         }
+
+
+def _made_from_content(model: ir.Model, signature: Signature) -> set[ir.Value]:
+    """Return the values that depend on more than masks, shapes and constants."""
+    found = {value for value in model.graph.inputs if value.name not in signature.masks}
+    for node in model.graph:
+        if operator(node) not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
 
 
 def _is_plain(layer: Layer) -> bool:
@@ -166,9 +182,9 @@ def _extremes(site: Site, smoothing: Array | None) -> tuple[float, float]:
         assert table is not None
         return float(table.min(initial=0)), float(table.max(initial=0))
     factors = 1 if smoothing is None else smoothing
-    parts = [part for part in (site.fitted, site.unseen) if part.rows]
-    lows, highs = ([getattr(p, end) / factors for p in parts] or [0] for end in ("low", "high"))
-    return float(np.min(lows)), float(np.max(highs))
+    if not site.fitted.rows:
+        return 0, 0
+    return float(np.min(site.fitted.low / factors)), float(np.max(site.fitted.high / factors))
 
 
 def _at_8_bits(site: Site, settings: Settings, masks: Masks, *, may_smooth: bool) -> Candidate:

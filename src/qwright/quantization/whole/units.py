@@ -1,6 +1,6 @@
 """The nodes that will read and write codes, and the tensors between them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from qwright.quantization.layers import CONVOLUTIONS, Layer
 from qwright.quantization.plan import matches_node
 from qwright.quantization.settings import Settings
 from qwright.quantization.sites import Site
+from qwright.quantization.whole.mixed_scales import MIXED_SCALES
 from qwright.shapes import Shapes
 
 KEEPS_GRID = MOVES_DATA | {"MaxPool", "GatherElements"}
@@ -21,7 +22,10 @@ _TAKE_IN_A_CLAMP = (*CONVOLUTIONS, "Gemm", "MatMul", "Add", "BatchNormalization"
 class Units:
     """A tensor has the grid of its root: the same tensor, before any node that only moves it."""
 
-    def __init__(self, model: ir.Model, settings: Settings) -> None:
+    def __init__(
+        self, model: ir.Model, settings: Settings, mixed: Collection[ir.Node] = ()
+    ) -> None:
+        self.mixed = mixed
         self.shapes = Shapes(model)
         self.results: dict[ir.Node, list[ir.Value]] = {}  # in the graph's order
         self.refusals: dict[ir.Node, str] = {}
@@ -32,7 +36,7 @@ class Units:
             inputs = [required(node, index) for index in self.data_inputs(node)]
             if node in absorbed or not inputs or operator(node) in (Q, DQ, "Shape", "Size"):
                 continue
-            if refusal := _refusal(node, inputs, settings):
+            if refusal := MIXED_SCALES if node in mixed else _refusal(node, inputs, settings):
                 self.refusals[node] = refusal
                 continue
             clamps = _clamps_from_zero(node)

@@ -107,7 +107,8 @@ def outputs(report: Report) -> Element | None:
 
 def _errors(record: Verification) -> Content:
     logits = record.language.output if record.language else None
-    columns = {"Output": "text", "SQNR": "number", "Cosine": "number", "Largest error": "number"}
+    figures = "SQNR", "At 95%", "Cosine", "Largest error"
+    columns = {"Output": "text", **dict.fromkeys(figures, "number")}
     return table(columns, map(_error, sentences.worst_first(record.outputs, logits)), shown=5)
 
 
@@ -116,8 +117,10 @@ def _error(error: OutputError) -> list[Content]:
     if error.new_non_finite:
         subject += [" ", badge(f"{error.new_non_finite:,} new NaN or infinite", "bad")]
     if error.mismatch:
-        return [[subject, " ", badge("mismatch", "bad"), " ", error.mismatch], None, None, None]
+        return [[subject, " ", badge("mismatch", "bad"), " ", error.mismatch], *[None] * 4]
     if error.identical:
-        return [subject, "identical", None, None]
+        return [subject, "identical", None, None, None]
     cosine, largest = figure(error.cosine, ".5f"), figure(error.max_abs_error)
-    return [subject, decibels(error.sqnr_db), cosine, largest]
+    if compared := sentences.of_comparison(error):
+        subject.append(f" ({compared})")
+    return [subject, decibels(error.sqnr_db), sentences.sqnr_interval(error), cosine, largest]

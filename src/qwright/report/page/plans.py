@@ -41,6 +41,10 @@ def _goal(search: SearchReport) -> str:
         bounds.append(f"an SQNR of at least {figure(search.min_sqnr, 'g', 'dB')}")
     if search.min_metric is not None:
         bounds.append(f"a metric of at least {figure(search.min_metric, 'g')}")
+    if search.min_agreement is not None:
+        bounds.append(f"an agreement of at least {share(search.min_agreement)}")
+    if search.repairs is not None:
+        return f"the cheapest plan above the task's floor: in the default plan {search.repairs}"
     best = "smallest" if search.prefer == "size" else "fastest"
     best = best if bounds else "most accurate"
     if search.max_bytes is not None:
@@ -67,6 +71,11 @@ def _accuracy(search: SearchReport) -> _Measure:
     metrics = [trial.metric for trial in search.trials if trial.metric is not None]
     if len(metrics) == len(search.trials):
         return _Measure("Your metric", metrics, search.min_metric)
+    shares = [100 * trial.agreement for trial in search.trials if trial.agreement is not None]
+    if search.min_sqnr is None and len(shares) == len(search.trials):
+        return _Measure(
+            "Agreement, in %", shares, search.min_agreement and 100 * search.min_agreement
+        )
     values = [trial.sqnr_db for trial in search.trials]
     return _Measure("SQNR of the worst output, in dB", values, search.min_sqnr)
 
@@ -123,12 +132,14 @@ def _figures(trial: Trial) -> dict[str, str | None]:
         "Time": share(trial.time_share),
         "Latency": None if trial.latency_ms is None else milliseconds(trial.latency_ms),
         "SQNR": decibels(trial.sqnr_db),
+        "Agreement": None if trial.agreement is None else share(trial.agreement),
         "Metric": None if trial.metric is None else figure(trial.metric, ".5g"),
     }
 
 
 def _outcome(trial: Trial) -> str:
-    return "meets the goal" if trial.meets_goal else "misses the goal"
+    outcome = "meets the goal" if trial.meets_goal else "misses the goal"
+    return f"{outcome} ({trial.name})" if trial.name else outcome
 
 
 def _described(index: int, trial: Trial) -> str:

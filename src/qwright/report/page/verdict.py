@@ -64,8 +64,17 @@ def _conclusion(report: Report) -> tuple[sentences.Conclusion, list[Content]]:
         conclusion = measured
     if record.status is Status.FAILED:  # which `check --strict` makes of a model that is split
         conclusion = conclusion._replace(tone="bad")
+    if record.task is not None:
+        if record.task.summary and conclusion.tone == "plain":
+            details.insert(0, conclusion.text)
+            lead = record.task.summary
+            conclusion = conclusion._replace(text=f"{lead[0].upper()}{lead[1:]}.")
+        elif record.task.summary:
+            details.append(f"The task: {record.task.summary}.")
+        details.append(prose(sentences.of_task(record.task)))
+    details += filter(None, [sentences.advice(record)])
     if record.language is not None:
-        details.append(f"{sentences.predictions(record.language)}.")
+        details.append(f"{sentences.predictions(record.language, record.task)}.")
     if record.backend is not None and record.outputs:
         details.append(f"The outputs' errors are from {sentences.placement(record.backend)}.")
     if record.on_cpu is not None:

@@ -12,6 +12,7 @@ from qwright.report import InputError, brief, listed, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, sizes_of
 from qwright.runtime.readers.options import DataOptions, find_beside, find_named
 from qwright.runtime.readers.preprocessing import Preprocessing, read_preprocessing
+from qwright.runtime.signature import InputRole, Signature
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,8 +20,12 @@ if TYPE_CHECKING:
 _CONFIG = "preprocessor_config.json"
 
 
-def read_images(files: list[Path], fitter: Fitter, options: DataOptions) -> Iterator[Sample]:
-    value = next((v for v in fitter.required if len(sizes_of(v)) in (3, 4)), None)
+def read_images(
+    files: list[Path], fitter: Fitter, signature: Signature, options: DataOptions
+) -> Iterator[Sample]:
+    roles = {value: signature.inputs[str(value.name)].role for value in fitter.required}
+    candidates = [value for value in roles if len(sizes_of(value)) in (3, 4)]
+    value = min(candidates, key=lambda value: roles[value] is not InputRole.IMAGE, default=None)
     if value is None or value.dtype is None:
         raise fitter.misfit(f"{files[0]} is an image, and no input takes one")
     channels_last, channels, height, width = _layout(value)
@@ -38,8 +43,20 @@ def read_images(files: list[Path], fitter: Fitter, options: DataOptions) -> Iter
             pixels = (pixels.astype(np.float32) / 255 - mean) / std
         if steps.bgr:
             pixels = pixels[..., ::-1]
+        masks = _masks_of_all_pixels(signature, pixels.shape[:2])
         pixels = pixels if channels_last else pixels.transpose(2, 0, 1)
-        yield str(file), {str(value.name): np.ascontiguousarray(pixels)}
+        yield str(file), {str(value.name): np.ascontiguousarray(pixels), **masks}
+
+
+def _masks_of_all_pixels(signature: Signature, size: tuple[int, ...]) -> dict[str, Array]:
+    """Return the masks that say an image has no padding, as DETR's `pixel_mask` does."""
+    masks = {}
+    for name in signature.inputs_in(InputRole.MASK):
+        wanted = signature.inputs[name]
+        if wanted.sense is not None and len(wanted.sizes) == 3:
+            shape = [fixed or own for fixed, own in zip(wanted.sizes[1:], size, strict=True)]
+            masks[name] = wanted.sense.mask_for(np.ones(shape, bool))
+    return masks
 
 
 def _layout(value: ir.Value) -> tuple[bool, int, int | None, int | None]:

@@ -1,10 +1,12 @@
 """How text and images become arrays, and where the files that say so are found."""
 
 import contextlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from qwright.graph.hub import PREFIX, HubFile
 from qwright.graph.load import user_path
@@ -49,3 +51,12 @@ def find_beside(file: str, model: Path | HubFile | None) -> Path | None:
             if (place / file).is_file():
                 return place / file
     return None
+
+
+def read_config(model: Path | HubFile | None) -> dict[str, Any]:
+    """Return the config.json beside a model. Any program may own that name, so none is an error."""
+    if (path := find_beside("config.json", model)) is not None:
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            if isinstance(config := json.loads(path.read_bytes()), dict):
+                return config
+    return {}

@@ -15,31 +15,25 @@ from qwright.report import InputError, brief, counted, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, fixed_size, sizes_of
 from qwright.runtime.readers.lines import read_lines
 from qwright.runtime.readers.options import DataOptions, find_beside, find_named
+from qwright.runtime.signature import Input, InputRole, Sense, Signature
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
 MAX_TOKENS = 512
 
-# The first pattern that matches an input's name says what it holds.
-_ROLES = {
-    "flag": "use_cache|logits_to_keep",  # zero asks for no cache, or for all logits
-    "positions": "position",
-    "cache": "past|cache",
-    "mask": "mask",
-    "types": "type|segment",
-}
 
-
-def read_text(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Sample]:
-    roles = {value: input_role(value) for value in fitter.required if value.dtype is not None}
-    unknown = [v for v, role in roles.items() if not role and v.dtype and v.dtype.is_integer()]
-    if not unknown:
+def read_text(
+    path: Path, fitter: Fitter, signature: Signature, options: DataOptions
+) -> Iterator[Sample]:
+    inputs = {value: signature.inputs[str(value.name)] for value in fitter.required}
+    candidates = [value for value, one in inputs.items() if one.role is InputRole.IDS]
+    if not candidates:
         raise fitter.misfit(f"{path} is text, and no input takes token ids")
-    ids = next((value for value in unknown if value.name == "input_ids"), unknown[0])
-    roles[ids] = "ids"
+    ids = max(candidates, key=lambda v: (v.name == "input_ids", inputs[v].table_rows is not None))
+    inputs = {value: one for value, one in inputs.items() if value is ids or not one.is_content}
     *outer, length = sizes_of(ids) or [None]
-    batch, vocabulary = (outer[0] if outer else None) or 1, _vocabulary(ids)
+    batch, vocabulary = (outer[0] if outer else None) or 1, inputs[ids].table_rows
 
     tokenizer = _load(path, fitter, options)
     limit = length or min(MAX_TOKENS, (tokenizer.truncation or {}).get("max_length", MAX_TOKENS))
@@ -69,17 +63,12 @@ def read_text(path: Path, fitter: Fitter, options: DataOptions) -> Iterator[Samp
                 )
             encoding.pad(width, pad_id=pad)
         rows = {
-            "ids": np.array([encoding.ids for _, encoding in group]),
-            "mask": np.array([encoding.attention_mask for _, encoding in group]),
-            "types": np.array([encoding.type_ids for _, encoding in group]),
-            "positions": np.tile(np.arange(width), (batch, 1)),
+            InputRole.IDS: np.array([encoding.ids for _, encoding in group]),
+            InputRole.MASK: np.array([encoding.attention_mask for _, encoding in group]),
+            InputRole.TYPES: np.array([encoding.type_ids for _, encoding in group]),
+            InputRole.POSITIONS: np.tile(np.arange(width), (batch, 1)),
         }
-        yield origin, {str(v.name): _fill(v, role, rows) for v, role in roles.items() if role}
-
-
-def input_role(value: ir.Value) -> str | None:
-    name = str(value.name).lower()
-    return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), None)
+        yield origin, {str(value.name): _fill(value, one, rows) for value, one in inputs.items()}
 
 
 def _load(text: Path, fitter: Fitter, options: DataOptions) -> "Tokenizer":
@@ -118,18 +107,24 @@ def _encode(
             yield origin, tokenizer.post_process(encoding)
 
 
-def _fill(value: ir.Value, role: str, rows: dict[str, Array]) -> Array:
-    sizes = sizes_of(value)
-    if role == "flag":
+def _fill(value: ir.Value, wanted: Input, rows: dict[InputRole, Array]) -> Array:
+    sizes, role = wanted.sizes, InputRole.MASK if wanted.sense else wanted.role
+    if role is InputRole.FLAG:
         array = np.zeros([size or 1 for size in sizes])
-    elif role == "cache":
-        array = np.zeros(_cache_shape(value, len(rows["ids"])))
+    elif role is InputRole.CACHE:
+        array = np.zeros(_cache_shape(value, len(rows[InputRole.IDS])))
     else:
         array = rows[role][0] if len(sizes) == 1 else rows[role]
-        if role == "mask" and len(sizes) == 2 and (past := (sizes[1] or 0) - array.shape[1]) > 0:
+    if role is InputRole.MASK:
+        if len(sizes) == 2 and (past := (sizes[1] or 0) - array.shape[1]) > 0:
             array = np.pad(array, [(0, 0), (past, 0)])  # hides a cache of fixed length
+        if len(sizes) > 2 and all(size == 1 for size in sizes[1:-1]):
+            array = array.reshape(len(array), *[1] * (len(sizes) - 2), -1)
+        array = (wanted.sense or Sense.ONE_KEEPS).mask_for(array != 0)
     # Ids stay wide, so that fitting sees an overflow.
-    return array if role == "ids" or value.dtype is None else array.astype(value.dtype.numpy())
+    if role is InputRole.IDS or value.dtype is None:
+        return array
+    return array.astype(value.dtype.numpy())
 
 
 def _cache_shape(value: ir.Value, batch: int) -> list[int]:
@@ -160,12 +155,4 @@ def _head_size(cache: ir.Value) -> int | None:
             width := next(filter(None, widths), 0)
         ):
             return int(width // heads)
-    return None
-
-
-def _vocabulary(ids: ir.Value) -> int | None:
-    for node, place in ids.uses():
-        looks_up = node.op_type in ("Gather", "GatherBlockQuantized") and place == 1
-        if looks_up and not attribute(node, "axis") and (table := operand(node, 0)) is not None:
-            return next(iter(sizes_of(table)), None)
     return None

@@ -13,7 +13,8 @@ from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import label, nodes_under
 from qwright.report import InputError, LayerError, LayerReport, progress
 from qwright.runtime.session import Feed, RunError
-from qwright.verification.layers.harm import output_decibels
+from qwright.verification.judge import Judge
+from qwright.verification.layers.harm import Harm, output_harm
 from qwright.verification.layers.matching import match
 from qwright.verification.layers.measuring import Layer, histograms, measure
 from qwright.verification.layers.naming import KeepPatterns, has_weight, principals
@@ -33,29 +34,34 @@ _ONLY_MOVES = MOVES_DATA | {"Concat", "If"}
 
 
 def layer_errors(
-    original: Skeleton, result: Skeleton, feeds: Sequence[Feed], scratch: Path
+    original: Skeleton,
+    result: Skeleton,
+    feeds: Sequence[Feed],
+    scratch: Path,
+    judge: Judge | None = None,
 ) -> LayerReport:
-    """Raises only `RunError`. The feeds are the original's."""
+    """Raises only `RunError`. The feeds are the original's. With no judge, the task is `tensor`."""
+    judge = judge or Judge.without_task(original.model())
     if not feeds:
         raise RunError(ValueError("there is no sample to run"))
     try:
         with tempfile.TemporaryDirectory(dir=scratch) as folder, np.errstate(all="ignore"):
             progress("Matching the models' tensors")
-            pair = Pair(*(_surveyed(model, feeds[0], Path(folder)) for model in (original, result)))
-            return _report(pair, match(pair), feeds)
+            sides = (Side(model, judge.signature, Path(folder)) for model in (original, result))
+            pair = Pair(*(_surveyed(side, feeds[0]) for side in sides))
+            return _report(pair, match(pair), feeds, judge)
     except (InputError, OSError) as error:
         raise RunError(error) from None
 
 
-def _surveyed(skeleton: Skeleton, feed: Feed, scratch: Path) -> Side:
-    side = Side(skeleton, scratch)
+def _surveyed(side: Side, feed: Feed) -> Side:
     quantizers = (node for node in nodes_under(side.model.graph) if operator(node) in (Q, DYNAMIC))
     names = {str(v.name) for v in map(required, quantizers) if v not in side.constants}
     side.record([feed], names | {name for p in side.points for name in (p.head, p.tail)})
     return side
 
 
-def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> LayerReport:
+def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed], judge: Judge) -> LayerReport:
     progress("Measuring each layer's error")
     layers, samples = measure(pair, twins, feeds)
     missed = (pair.original.tensors[0][name] for name in pair.points if name not in layers)
@@ -63,16 +69,12 @@ def _report(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> LayerReport:
     nodes, patterns = principals(twins), KeepPatterns(pair.original.model)
     noisy = [name for name, layer in layers.items() if layer.own_db < _FLOAT_ROUNDING_DB]
     noisy.sort(key=lambda name: layers[name].own_db)
-    harm = (
-        output_decibels(pair, twins, noisy[:_SUSPECTS], samples[:_SAMPLES_FOR_HARM])
-        if noisy
-        else {}
-    )
-    noisy.sort(
-        key=lambda name: (name not in harm, layers[name].noise.undoes_inherited, harm.get(name, 0))
-    )
+    few = samples[:_SAMPLES_FOR_HARM]
+    harm = output_harm(pair, twins, noisy[:_SUSPECTS], few, judge) if noisy else {}
+    losses = {name: found.loss for name, found in harm.items()}
+    noisy.sort(key=lambda n: (n not in harm, layers[n].noise.undoes_inherited, -losses.get(n, 0)))
     most_harmful = noisy[:1]
-    broken = _out_of_line(layers, harm)
+    broken = _out_of_line(layers, {name: decibels(1, x) for name, x in losses.items()})
     noisy.sort(key=lambda name: name != broken)
     listed = [
         name
@@ -104,7 +106,7 @@ def _out_of_line(layers: Mapping[str, Layer], harm: Mapping[str, float]) -> str 
     return None
 
 
-def _record(layer: Layer, node: ir.Node, output_db: float | None, keep: str) -> LayerError:
+def _record(layer: Layer, node: ir.Node, harm: Harm | None, keep: str) -> LayerError:
     noise, parts = layer.noise, shares(layer.quantizers)
     clipping, rounding = (decibels(1, part) for part in parts) if parts else (None, None)
     return LayerError(
@@ -116,8 +118,9 @@ def _record(layer: Layer, node: ir.Node, output_db: float | None, keep: str) -> 
         decibels(noise.signal, noise.inherited),
         clipping,
         rounding,
-        output_db,
+        harm and harm.output_db,
         keep,
+        harm and harm.loss,
     )
 
 

@@ -58,12 +58,13 @@ def measure(pair: Pair, twins: Twins, feeds: Sequence[Feed]) -> tuple[dict[str, 
         if original is None or found is None or not original.shape == found.shape == local.shape:
             continue
         measured.add(name)
-        layer.noise.add(point, original, local, found)
+        kept = pair.original.kept(original, sample)
+        layer.noise.add(original, local, found, counted_places(point, original, kept))
         if layer.output is not None:
-            layer.output.add(local, counted_places(point, local), layer.twin.gain)
+            layer.output.add(local, counted_places(point, local, kept), layer.twin.gain)
         for quantizer in layer.inputs:
             if quantizer.grid and (given := _given(pair, quantizer, sample)) is not None:
-                quantizer.add(given, counted_places(None, given))
+                quantizer.add(given, counted_places(None, given, pair.result.kept(given, sample)))
     return {name: layer for name, layer in layers.items() if name in measured}, samples
 
 
@@ -82,7 +83,9 @@ def histograms(
                 else _given(pair, quantizer, sample)
             )
             if array is not None:
-                places = counted_places(twin.original if twin else None, array)
+                places = counted_places(
+                    twin.original if twin else None, array, pair.original.kept(array, sample)
+                )
                 array = array if twin is None or twin.gain is None else array * twin.gain
                 yield array if places is None else np.where(places, array, np.nan)
 

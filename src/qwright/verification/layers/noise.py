@@ -12,12 +12,12 @@ _HUGE = 1e30
 _MASKED = -5e3  # the mildest mask in use is -10,000, and a score is added to it
 
 
-def counted_places(point: Point | None, array: Array) -> Array | None:
-    """Where the tensor holds real numbers and no mask. None if it does everywhere."""
+def counted_places(point: Point | None, array: Array, kept: Array | None = None) -> Array | None:
+    """Return where the tensor holds real numbers, no mask and no padding. None for everywhere."""
     lowest = _MASKED if point and point.may_hold_mask else -_HUGE
     if lowest < float(array.min(initial=0)) and float(array.max(initial=0)) < _HUGE:
-        return None
-    return (array > lowest) & (array < _HUGE)
+        return None if kept is None else np.broadcast_to(kept, array.shape)
+    return (array > lowest) & (array < _HUGE) & (True if kept is None else kept)
 
 
 def power(array: Array) -> float:
@@ -56,8 +56,8 @@ class Noise:
         overlap = (self.total - self.own - self.inherited) / 2
         return self.inherited > self.own and overlap < -math.sqrt(self.own * self.inherited) / 2
 
-    def add(self, point: Point, original: Array, local: Array, result: Array) -> None:
-        if (places := counted_places(point, original)) is not None:
+    def add(self, original: Array, local: Array, result: Array, places: Array | None) -> None:
+        if places is not None:
             original, local, result = original[places], local[places], result[places]
         self.signal += power(original)
         self.total += power(result - original)

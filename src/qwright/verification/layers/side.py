@@ -14,6 +14,7 @@ from qwright.kernels.formats import FLOAT32, Array
 from qwright.runtime.emulation import HALVES, element_types, rounding_twin
 from qwright.runtime.parts import Part, needed_after
 from qwright.runtime.session import Feed, RunError
+from qwright.runtime.signature import Signature
 from qwright.shapes import Shapes
 from qwright.shapes.facts import Kind
 from qwright.verification.layers.points import REAL, Point, constant_values, points_of
@@ -23,7 +24,8 @@ _POINTS_IN_A_PART = 64  # all of which are in memory at once
 
 
 class Side:
-    def __init__(self, skeleton: Skeleton, scratch: Path) -> None:
+    def __init__(self, skeleton: Skeleton, signature: Signature, scratch: Path) -> None:
+        self._signature = signature
         model = skeleton.inlined_model()
         shapes = Shapes(model)
         if any(dtype in HALVES for dtype in element_types(model, shapes).values()):
@@ -77,6 +79,11 @@ class Side:
         if array is None or point.dtype in REAL or point.grid is None:
             return array
         return point.grid.dequantize(array, FLOAT32)
+
+    def kept(self, array: Array, sample: int) -> Array | None:
+        """Return where a tensor holds no padding, or None if it holds none."""
+        kept = self._signature.kept_inside(array.shape[:-1], self.feeds[sample])
+        return None if kept is None else kept.reshape(*array.shape[:-1], 1)
 
     def _fitted(self, feed: Feed) -> Feed:
         """In the types that this model takes, such as float16 in place of float32."""

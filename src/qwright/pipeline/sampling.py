@@ -1,0 +1,77 @@
+"""Divide the user's samples between fitting and judging, before anything reads them."""
+
+from dataclasses import replace
+
+from qwright.pipeline.job import Job
+from qwright.pipeline.timing import TIMED_UP_TO
+from qwright.quantization.samples import Samples
+from qwright.report import Verification, counted
+from qwright.runtime.data import Data
+from qwright.runtime.holding_back import hold_back, overlap_warnings, spread
+from qwright.verification.bad_data import BadData, non_finite_inputs
+from qwright.verification.judge import Judge, Measurement
+from qwright.verification.reference import EVIDENCE_SAMPLES
+from qwright.verification.room import declared_output_bytes
+from qwright.verification.tasks import Evidence, Task, task_named
+
+_MOST_TRIED = {"low": 16, "normal": 64, "high": 256}  # by effort: the samples that a plan is run on
+_MOST_BYTES = 512 << 20  # of their outputs. Past that, more samples say nothing new.
+
+
+def divide(job: Job, eval_data: Data | None) -> Data | None:
+    """Return the samples to fit to, and leave in `job.data` only those that judge."""
+    if (data := job.data) is None:
+        job.data = eval_data
+        return None
+    warnings = [
+        f"'{name}' holds NaN or infinity in {counted(count, 'sample')} of the data."
+        " What the original makes of those values counts nowhere."
+        for name, count in non_finite_inputs(data.feeds, job.signature).items()
+    ]
+    if eval_data is None:
+        fitted, judging = hold_back(data)
+        others = f"with {len(judging.feeds):,} more held back to judge"
+    else:
+        fitted, judging = data, eval_data
+        others = f"and judged on the {len(judging.feeds):,} of --eval-data"
+        warnings += overlap_warnings(fitted.feeds, judging.feeds)
+    note = f"Calibrated on {counted(len(fitted.feeds), 'sample')}, {others}."
+    if judging is fitted:
+        note = (
+            "There were too few samples to hold any back, so the error on new data will be larger."
+        )
+    notes = list(dict.fromkeys([*data.notes, *judging.notes, note]))
+    job.data = replace(judging, notes=notes, warnings=warnings)
+    return fitted
+
+
+def calibration_samples(job: Job, fitted: Data, effort: str, *, tries_plans: bool) -> Samples:
+    """Run the original on some of the samples, which shows its task and what a plan must match.
+
+    A big model that is not to be verified is never loaded whole, and its graph alone must tell.
+    """
+    if tries_plans or job.summary().bytes <= TIMED_UP_TO:
+        each = max(1, declared_output_bytes(job.model, fitted.feeds[:1]))
+        indices = spread(len(fitted.feeds), min(_MOST_TRIED[effort], 1 + _MOST_BYTES // each))
+        tried = fitted.take(indices if tries_plans else indices[:EVIDENCE_SAMPLES])
+        try:
+            job.calibration = job.run_original(tried, optimized=True)
+            return Samples(fitted.feeds, job.calibration.judge)
+        except BadData as error:
+            if tries_plans or job.data is None:
+                raise
+            job.data.warnings.append(str(error))  # no check rests on it
+    evidence = Evidence(job.signature, Judge.without_task(job.model).names)
+    task = (task_named(job.task).fit(evidence) or Task()) if job.task else job.choose_task(evidence)
+    return Samples(fitted.feeds, Judge.of(evidence, task))
+
+
+def widen_intervals(record: Verification, fitted: Measurement) -> None:
+    """Lower each SQNR's interval to what the calibration samples allow.
+
+    They flatter a plan, but there are more of them, and one may show a rare, large error.
+    """
+    others = {output.name: output.error().sqnr_interval_db for output in fitted.outputs}
+    for error in record.outputs:
+        if error.sqnr_interval_db and (other := others.get(error.name)):
+            error.sqnr_interval_db[0] = min(error.sqnr_interval_db[0], other[0])

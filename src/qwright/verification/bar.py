@@ -1,0 +1,161 @@
+"""`Bar`: what a lossy result must reach. That is the user's goal or else the task's floors."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from qwright.verification.estimates import Estimate, decibels
+from qwright.verification.judge import MeasuredOutput, Measurement
+from qwright.verification.tasks import Language
+
+LOW_SQNR_DB = 10.0  # under which an output is ruined
+HIGH_KL_NATS = 1.0  # and over which a language model is
+_SQNR_FLOOR_DB = 20.0
+_LABEL_FLOOR = 0.9
+_KL_FLOORS = {2: HIGH_KL_NATS, 4: 0.25, 8: 0.03}  # by the bits of a weight
+_RUINED = 3  # times the disagreement that a floor allows
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A limit on one error: noise over signal, a KL divergence, or a disagreement."""
+
+    error: Estimate
+    cautious: float  # what new samples will seldom pass
+    limit: float
+    ruin: float | None  # the error from which a result is not written. None for a user's goal.
+    subject: str
+    figure: Callable[[float], str]  # how an error is said
+    decibels_per_decade: float = 10
+    is_agreement: bool = False
+    is_divergence: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.error.value <= self.limit
+
+    @property
+    def is_ruined(self) -> bool:
+        """An agreement rests on counts, so it takes its whole interval to condemn a result."""
+        if self.ruin is None:
+            return not self.is_met
+        return (
+            not (self.error.interval()[0] if self.is_agreement else self.error.value) <= self.ruin
+        )
+
+    @property
+    def rejects(self) -> bool:
+        """Whether these samples, which had no part in a plan, speak against it."""
+        return self.is_ruined or self.error.is_over(self.limit)
+
+    def shortfall(self, error: float) -> float:
+        """Return by how many dB the noise must fall to bring this error within the limit."""
+        if not (error and self.limit):
+            return math.inf if error else -math.inf
+        return self.decibels_per_decade * math.log10(error / self.limit)
+
+    def complaint(self, limit: float | None = None) -> str:
+        bound = self.bound(self.limit if limit is None else limit)
+        side = "over" if self.is_divergence else "under"
+        return f"{self.subject} {self.figure(self.error.value)}, {side} {bound}"
+
+    def bound(self, limit: float) -> str:
+        return re.sub(r"\.0+\b", "", self.figure(limit))
+
+
+@dataclass(frozen=True)
+class Bar:
+    """Any goal of the user's replaces the floors."""
+
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    has_metric: bool = False  # the user's own function judges
+    bits: int = 8  # of the narrowest weights that were asked for, which accepts more error
+
+    @property
+    def is_goal(self) -> bool:
+        return self.has_metric or (self.min_sqnr, self.min_agreement) != (None, None)
+
+    def requirements(self, measured: Measurement) -> Iterator[Requirement]:
+        """The task's come first."""
+        task, outputs = measured.task, measured.outputs
+        if self.min_agreement is not None:
+            yield from _agreement(measured, self.min_agreement, is_goal=True)
+        elif not self.is_goal and task.floor is not None:
+            yield from _agreement(measured, task.floor, is_goal=False)
+        elif not self.is_goal and isinstance(task, Language) and measured.scores:
+            yield self._divergence(measured)
+        if self.min_sqnr is not None:
+            for output in measured.amounts:
+                yield _sqnr(output, self.min_sqnr, None)
+        for output in outputs:
+            is_covered = output.name in (*task.outputs, *task.implied)
+            # An SQNR of the rows that match says nothing of those that do not.
+            if (not self.is_goal and not is_covered) or (
+                self.min_sqnr is not None and not output.is_labels
+            ):
+                yield from _matches(output)
+            if not (self.is_goal or output.is_labels) and task.holds_to_sqnr(output.name):
+                floor = task.sqnr_floor_db if is_covered else _SQNR_FLOOR_DB
+                yield _sqnr(output, floor if floor and self.bits >= 8 else LOW_SQNR_DB, LOW_SQNR_DB)
+
+    def unmeasured(self, measured: Measurement) -> str | None:
+        """Return why the agreement that the user asks for has no figure, if it has none."""
+        if self.min_agreement is None or measured.disagreement is not None:
+            return None
+        return f"--min-agreement cannot be checked: the samples give {measured.task.name} no figure"
+
+    def _divergence(self, measured: Measurement) -> Requirement:
+        found = measured.task.loss(measured.scores)
+        return Requirement(
+            found,
+            found.value + found.standard_error,
+            _KL_FLOORS[min(self.bits, 8)],
+            HIGH_KL_NATS,
+            f"'{measured.task.outputs[0]}' has a KL divergence of",
+            "{:.3g} nats".format,
+            is_divergence=True,
+        )
+
+
+def _agreement(measured: Measurement, least: float, *, is_goal: bool) -> Iterator[Requirement]:
+    task, limit = measured.task, round(1 - least, 12) * (1 + 1e-9)
+    if (found := measured.disagreement) is not None:
+        yield Requirement(
+            found,
+            task.cautious_disagreement(measured.scores),
+            limit,
+            None if is_goal else _RUINED * limit,
+            f"the agreement on {task.name} is",
+            _percent,
+            task.decibels_per_decade,
+            is_agreement=True,
+        )
+
+
+def _matches(output: MeasuredOutput) -> Iterator[Requirement]:
+    if (found := output.disagreement) is not None:
+        cautious, limit = found.value + found.standard_error, 1 - _LABEL_FLOOR + 1e-9
+        subject = f"'{output.name}' agrees with the original's in"
+        yield Requirement(found, cautious, limit, _RUINED * limit, subject, _percent, 20, True)
+
+
+def _sqnr(output: MeasuredOutput, least_db: float, ruin_db: float | None) -> Requirement:
+    found = output.noise
+    return Requirement(
+        found,
+        found.cautious if ruin_db is None else found.value + found.standard_error,
+        _noise_share(least_db),
+        None if ruin_db is None else _noise_share(ruin_db),
+        f"'{output.name}' has an SQNR of",
+        lambda share: f"{decibels(share):.1f} dB",
+    )
+
+
+def _noise_share(sqnr_db: float) -> float:
+    return float(10 ** (-min(max(sqnr_db, -3000), 3000) / 10))
+
+
+def _percent(disagreement: float) -> str:
+    return f"{100 * (1 - disagreement):.4g}%"
