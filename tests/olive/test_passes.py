@@ -217,11 +217,10 @@ def test_blocked_weights(given, bits, size, is_symmetric, kept):
     assert decibels() > 3 * bits
 
 
-def test_a_result_that_fails_its_check_is_written_only_on_request():
+def test_a_ruined_result_is_repaired_unless_verification_is_off():
     name = saved(workflow(of("OnnxBlockWiseRtnQuantization", block_size=16, bits=2)))
-    with pytest.raises(qwright.VerificationError, match=r"SQNR.*nodes_to_exclude"):
-        qwright.run(name, data="d.npz")
-    assert not OUT.exists()
+    report = qwright.run(name, data="d.npz").report
+    assert "under 90%" in report.search.repairs and report.verification.task.agreement >= 0.9
     qwright.run(name, verify=False)
     assert (operators(OUT).count("MatMulNBits"), float32_weights()) == (2, {"table"})
 

@@ -54,6 +54,7 @@ def test_useless_data_does_no_harm(value):
     )
     result = quantize(model, [{"x": np.full((4, 64), value, "f")}])
     assert quality(model, result, {"x": normal(9, 64)}) > 17
+    assert any("'x' holds only" in x for x in result.report.warnings) == (not value > 0)
 
 
 def test_only_the_sensitive_layer_gets_more_bits():
@@ -108,9 +109,8 @@ def test_a_decoder(target, form, tmp_path):
 
 @pytest.mark.parametrize("form", [{"merged": True}, {"last_only": True}, {"square_mask": True}])
 def test_language_figures(form):
-    model, data = decoder(**form), prompts(12, **form)
-    result = quantize(model, data, verify=True)
-    judged = data[4]
+    model, (judged, *data) = decoder(**form), prompts(12, **form)
+    result = quantize(model, data, eval_data=[judged], verify=True)
     a, b = (run(m, judged, optimized=True)["logits"].astype(float) for m in (model, result))
     a, b = (x - np.logaddexp.reduce(x, axis=-1, keepdims=True) for x in (a, b))
     figures = result.report.verification.language

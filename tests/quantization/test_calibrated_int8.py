@@ -239,11 +239,9 @@ def test_hidden_and_non_finite_values_shape_no_range():
 
 
 def test_samples_that_judge_were_not_fitted_to():
-    x = ROWS["x"].copy()
-    x[[4, 12]] *= 2.5
     options = {"ranges": "static", "calibration": "minmax", "min_sqnr": -99}
-    result = qwright.quantize(dense(), data={"x": x}, **options)
-    assert result.report.verification.samples == 2
+    result = qwright.quantize(dense(), data=ROWS, eval_data={"x": 2.5 * ROWS["x"]}, **options)
+    assert result.report.verification.samples == 16
     assert result.report.verification.outputs[0].sqnr_db < 25  # they clip
     assert quality(dense(), result, NEW_ROWS) > 33
 

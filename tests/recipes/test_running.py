@@ -13,6 +13,8 @@ from qwright.cli.commands import app
 from qwright.graph.weights import WeightFile
 from qwright.report import Status
 from qwright.rewrite.rule import REGISTRY
+from qwright.runtime.data import Data
+from qwright.runtime.holding_back import hold_back
 from qwright.verification.verify import Verdict, Verifier
 from tests.graph.models import FEED, answer, linear, listing, store, weight
 from tests.recipes.writing import HALVE_Y, OUT, WIDEN, write
@@ -55,11 +57,12 @@ def test_a_recipe_gives_what_its_commands_give(cache):
 
 def test_the_error_is_against_the_original_on_samples_held_back():
     report = qwright.run(write("quantize", HALVE_Y, top=DATA)).report
-    unseen = {"x": np.load("d.npz")["x"][[4, 12]]}
+    rows = np.load("d.npz")["x"]
+    unseen = {"x": rows[hold_back(Data([{"x": row} for row in rows]))[1].numbers]}
     feeds = [{"x": row[None]} for row in unseen["x"]]
     found = np.concatenate([run(OUT, feed, optimized=True)["y"] for feed in feeds])
     record = report.verification
-    assert (record.status, record.promise, record.samples) == ("measured", "lossy", 2)
+    assert (record.status, record.promise, record.samples) == ("measured", "lossy", 4)
     expected = sqnr(run(Path("m.onnx"), unseen)["y"], found)
     assert record.outputs[0].sqnr_db == pytest.approx(expected, abs=0.5)
     assert sum("held back" in note for note in report.notes) == 1
@@ -117,7 +120,7 @@ def test_a_value_that_a_new_type_cannot_hold_fails():
 
 def test_a_dim_that_the_last_step_fixes_holds_for_the_samples():
     report = qwright.run(write("quantize", "shapes; dim = { n = 2 }", top=DATA)).report
-    assert (report.verification.status, report.verification.samples) == ("measured", 1)
+    assert (report.verification.status, report.verification.samples) == ("measured", 2)
     assert onnx.load(OUT).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
     assert qwright.run(write("optimize; dim.n = 5")).report.verification.status == "verified"
 
@@ -142,9 +145,11 @@ def test_a_bar_that_is_missed_writes_nothing_however_often(step, top, message):
 def test_a_steps_low_bar_lowers_the_floor():
     step = "quantize; to = 'int2'; symmetric = true; block-size = 32"
     use("g (float[n, 32] x) => (float[n, 32] y) { t = MatMul(x, w) y = Sin(t) }", w=weight())
-    with pytest.raises(qwright.VerificationError, match="under 10 dB"):
-        qwright.run(write(step, top=DATA))
-    assert qwright.run(write(f"{step}; min-sqnr = -20", top=DATA)).report.after.path == str(OUT)
+    repaired, plain = (
+        qwright.run(write(x, top=DATA)).report for x in (step, f"{step}; min-sqnr = -20")
+    )
+    assert plain.verification.outputs[0].sqnr_db < 10 < repaired.verification.outputs[0].sqnr_db
+    assert plain.after.path == str(OUT) and plain.search is None
 
 
 def test_a_broken_rule_is_named_through_a_change_of_interface(monkeypatch):

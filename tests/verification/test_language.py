@@ -15,6 +15,7 @@ from qwright.pipeline.job import start
 from qwright.report import Fidelity, InputError
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.session import Session
+from qwright.verification.bar import Bar
 from qwright.verification.language import kl_divergence
 from tests.support import parse, run
 
@@ -200,7 +201,8 @@ def test_compare_holds_one_big_model_at_a_time(sessions_held, monkeypatch):
 
 def verdict_on(result, data=(CACHED_FEED,), min_sqnr=None):
     with start(cached(), None, data) as job:
-        return job.verify(job.draft(Skeleton.of(ir.from_proto(result))), Fidelity.LOSSY, min_sqnr)
+        draft = job.draft(Skeleton.of(ir.from_proto(result)))
+        return job.verify(draft, Fidelity.LOSSY, Bar(min_sqnr))
 
 
 def test_a_low_sqnr_that_changes_no_prediction_passes_unless_it_is_the_bar():

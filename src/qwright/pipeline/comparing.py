@@ -10,7 +10,7 @@ from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
 from qwright.pipeline.deploying import Deployment
-from qwright.pipeline.job import Job, start
+from qwright.pipeline.job import SILENCED_NOTE, Job, start
 from qwright.pipeline.timing import time_both
 from qwright.report import InputError, Report, Status, listed, progress
 from qwright.runtime.backends import BACKENDS, Backend, BackendSession
@@ -117,9 +117,13 @@ def _compare_on(backend: Backend, reference: Reference, second: Job, report: Rep
 
 def _measure(first: Job, second: Job, report: Report) -> Measurement:
     reference = first.reference(optimized=True)
-    if narrows(first.source.skeleton, second.source.skeleton):
-        session = scratch_session(rounding_twin(second.source.skeleton), second.scratch)
+    model = reference.judge.runnable(second.source.skeleton)
+    report.notes += [SILENCED_NOTE] * reference.judge.silences_noise
+    if narrows(first.source.skeleton, model):
+        session = scratch_session(rounding_twin(model), second.scratch)
         report.notes += [TRUE_HALVES_NOTE] * bool(reference.names)
+    elif reference.judge.silences_noise:
+        session = scratch_session(model, second.scratch)
     else:
         session = Session(second.original, optimized=True)
     return reference.measure(lambda feed: session.run(_retyped(feed, second.model)))
@@ -148,7 +152,8 @@ def _adopt_fixed_sizes(a: ir.Model, b: ir.Model) -> None:
 
 
 def _leave_out_what_differs(first: Job, second: Job) -> None:
-    reference, chance = first.reference(optimized=True), random_values(second.model)
+    reference = first.reference(optimized=True)
+    chance = random_values(second.model, with_noise=not reference.judge.silences_noise)
     others = {value.name: value for value in second.model.graph.outputs}
     for name in list(reference.names):
         if name not in others or others[name] in chance:

@@ -17,6 +17,7 @@ from qwright.graph import hub
 from qwright.graph.boundary import Boundary, across
 from qwright.graph.load import ModelLike, Source, open_model
 from qwright.graph.placing import output_path, scratch_folder
+from qwright.graph.randomness import has_latent_noise, without_noise
 from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
@@ -49,6 +50,7 @@ from qwright.verification.speed import (
 from qwright.verification.tasks import Evidence, Task, choose_task, task_named
 from qwright.verification.verify import Verdict, Verifier
 
+SILENCED_NOTE = "The model draws noise. Both versions were compared with that held at its mean."
 OutputLike = str | os.PathLike[str] | None
 
 
@@ -97,9 +99,12 @@ class Job:
     def run_original(
         self, data: Data | None, *, optimized: bool, model: ir.Model | None = None
     ) -> Reference:
+        model, file = model or self.load(), self.original
+        if is_silenced := optimized and has_latent_noise(model):
+            file = self.draft(without_noise(self.source.skeleton)).written()
         choose = self.choose_task if optimized else None
         found = Reference(
-            self.original, model or self.load(), self.signature, data, self.scratch, choose
+            file, model, self.signature, data, self.scratch, choose, is_silenced=is_silenced
         )
         if not found.loads:
             annotate(self.load())  # raises if the fault is the model's, not this machine's
@@ -157,7 +162,13 @@ class Job:
             promise = Fidelity.ROUNDING
         reference = self.reference(optimized=promise is Fidelity.LOSSY)
         verifier = Verifier(self.source.skeleton, reference, self.scratch, bar or Bar())
-        return verifier.verify(draft, promise)
+        if not reference.judge.silences_noise:
+            return verifier.verify(draft, promise)
+        verdict = verifier.verify(
+            self.draft(without_noise(draft.skeleton), draft.boundaries), promise
+        )
+        verdict.notes.append(SILENCED_NOTE)
+        return verdict
 
     def summary(self) -> ModelSummary:
         source = self.source
@@ -194,8 +205,9 @@ class Job:
     def add_layers(self, report: Report, result: Skeleton) -> None:
         reference = self.reference(optimized=True)
         try:
+            original, result = map(reference.judge.runnable, (self.source.skeleton, result))
             report.layers = layer_errors(
-                self.source.skeleton, result, reference.feeds, self.scratch, reference.judge
+                original, result, reference.feeds, self.scratch, reference.judge
             )
         except RunError as error:
             report.warnings.append(f"The layers could not be compared: {error}.")

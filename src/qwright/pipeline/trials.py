@@ -112,6 +112,7 @@ class Trials:
             return None
 
     def _portable(self, skeleton: Skeleton) -> Portable:
+        skeleton = self._held_back.judge.runnable(skeleton)
         is_narrow = narrows(self._job.source.skeleton, skeleton)
         return Portable(rounding_twin(skeleton) if is_narrow else skeleton, self._job.scratch)
 

@@ -38,7 +38,10 @@ def output_loss(
     """
     if not (samples.judge.names and samples.feeds and probes):
         return {}
-    switchable, count = Portable(_switchable(model, probes, target), scratch), len(probes)
+    switchable, count = (
+        Portable(samples.judge.runnable(_switchable(model, probes, target)), scratch),
+        len(probes),
+    )
     jobs = (range(i, min(i + _SITES_PER_JOB, count)) for i in range(0, count, _SITES_PER_JOB))
     losses: list[float] = []
     for found in farm(_probe, jobs, switchable, samples):

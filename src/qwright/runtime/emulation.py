@@ -93,9 +93,9 @@ def rounding_twin(skeleton: Skeleton) -> Skeleton:
             narrow.name, value.name = value.name, names.fresh("exact")
     # A merged decoder gives its empty cache and its full one the same symbol. The runtime trusts
     # that, and would have two of the new Casts share a buffer.
-    for node in nodes_under(main):
-        for value in node.outputs:
-            value.shape = None
+    for value in (value for node in nodes_under(main) for value in node.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
     return Skeleton.of(model)
 
 

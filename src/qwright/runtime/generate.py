@@ -86,7 +86,7 @@ class Generator:
             array = np.broadcast_to(positions % (given.table_rows or 2**31), shape)
         elif (bound := given.table_rows) is not None:
             array = rng.integers(min(bound, np.iinfo(dtype.numpy()).max), size=shape)
-        elif "len" in str(value.name).lower() and len(shape) <= 1:
+        elif given.role is InputRole.LENGTHS:
             array = np.full(shape, self._size_of(Role.LENGTH, sizes, 1))
         elif dtype.bitwidth <= 16 and isinstance(codes := FORMATS[dtype.numpy()], Integer):
             array = rng.integers(codes.lowest, codes.highest + 1, size=shape)

@@ -11,6 +11,7 @@ from qwright.kernels.formats import Array
 _Z = 1.96
 _STUDENT = (12.71, 4.30, 3.18, 2.78)  # at 95%, for few degrees of freedom
 _PRIOR_SPREAD = math.log(2)  # counts as one more sample, since a few may be alike by chance
+_TAIL_DOUBT = 6  # a few samples most often miss the tail, and understate its variance
 _STANDARD_ERRORS = 3
 _MULTIPLES = 1.25 ** np.arange(1, 32)  # up to a thousand
 
@@ -83,7 +84,8 @@ class Estimate:
         if seen.sum() < 2:
             return 0.0
         logs = np.log(self.errors[seen] / self.weights[seen])
-        return 2 * float(np.square(np.maximum(logs - np.median(logs), 0)).mean())
+        variance = 2 * float(np.square(np.maximum(logs - np.median(logs), 0)).mean())
+        return variance * (1 + _TAIL_DOUBT / (self.samples * self.multiple))
 
 
 @dataclass(frozen=True)

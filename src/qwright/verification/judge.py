@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.randomness import random_values
+from qwright.graph.randomness import random_values, without_noise
+from qwright.graph.skeleton import Skeleton
 from qwright.report import OutputError
 from qwright.runtime.session import Feed
 from qwright.runtime.signature import Output, OutputRole, Signature
@@ -114,12 +115,13 @@ class Judge:
     signature: Signature = field(default_factory=Signature)
     task: Task = field(default_factory=Task)
     parts: Mapping[str, OutputParts] = field(default_factory=dict)
+    silences_noise: bool = False  # in every model that it compares: see `runnable`
 
     @staticmethod
-    def of(evidence: Evidence, task: Task) -> "Judge":
+    def of(evidence: Evidence, task: Task, *, silences_noise: bool = False) -> "Judge":
         signature, samples = evidence.signature, evidence.samples
         parts = {name: find_parts(signature, name, samples) for name in evidence.names}
-        return Judge(evidence.names, signature, task, parts)
+        return Judge(evidence.names, signature, task, parts, silences_noise)
 
     @staticmethod
     def without_task(model: ir.Model) -> "Judge":
@@ -137,6 +139,10 @@ class Judge:
             if name in task.outputs
             or (task.holds_to_sqnr(name) and roles.get(name, Output()).role is not OutputRole.CACHE)
         ]
+
+    def runnable(self, model: Skeleton) -> Skeleton:
+        """Return a model as it must be run to be compared."""
+        return without_noise(model) if self.silences_noise else model
 
     def compare(self, feed: Feed, expected: Feed, found: Feed) -> Comparison:
         return self._compare(self.names, feed, expected, found)

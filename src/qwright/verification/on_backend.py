@@ -1,5 +1,6 @@
 """Measure a model on a target's own back end, against the original on the CPU."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,10 @@ def measure_on(
 ) -> tuple[Measurement, Verification, list[str]]:
     """Return the figures, their record, and notes on where they come from."""
     used, turns = reference.first(backend.most_samples), itertools.count(1)
+    if used.judge.silences_noise:  # and the back end runs the result as it is written
+        used = copy.copy(used)
+        for name in used.names:
+            used.leave_out(name, f"'{name}' depends on noise, which {backend.description} draws.")
     count, available = len(used.feeds), len(reference.feeds)
 
     def run_aloud(feed: Feed) -> dict[str, Any]:

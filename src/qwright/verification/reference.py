@@ -48,8 +48,13 @@ class Reference:
         data: Data | None,
         scratch: Path,
         choose_task: Callable[[Evidence], Task] | None = None,
+        *,
+        is_silenced: bool = False,
     ) -> None:
-        """Run the model in `file`. Data that it cannot run is the user's to mend, and raises."""
+        """Run the model in `file`. Data that it cannot run is the user's to mend, and raises.
+
+        If it `is_silenced`, the file holds the model without its noise.
+        """
         self.file, self.signature = file, signature
         self.optimized = optimized = choose_task is not None
         self.on_data = data is not None
@@ -59,7 +64,7 @@ class Reference:
         self.decoder = Decoder.of(model, signature)
         self.causal: bool | None = None
         self._spool = Path(tempfile.mkdtemp(dir=scratch), "reference")
-        drawn_by = random_values(model)
+        drawn_by = random_values(model, with_noise=not is_silenced)
         names = [str(value.name) for value in model.graph.outputs if value not in drawn_by]
         self.judge = Judge(list(dict.fromkeys(names)))
         self._random = [str(value.name) for value in model.graph.outputs if value in drawn_by]
@@ -81,7 +86,7 @@ class Reference:
         self.is_meaningless = bool(self.feeds and names) and self._find_no_meaning()
         if choose_task is not None and self.feeds:
             evidence = Evidence(signature, self.names, list(self._first_samples()))
-            self.judge = Judge.of(evidence, choose_task(evidence))
+            self.judge = Judge.of(evidence, choose_task(evidence), silences_noise=is_silenced)
 
     @property
     def names(self) -> Sequence[str]:
@@ -96,7 +101,7 @@ class Reference:
     def leave_out(self, name: str, why: str) -> None:
         task = Task() if name in self.judge.task.outputs else self.judge.task
         self.judge = replace(self.judge, names=[n for n in self.names if n != name], task=task)
-        self.unchecked.append(why)
+        self.unchecked = [*self.unchecked, why]
 
     def _record(self, samples: Iterable[Iterable[Feed]], numbers: Sequence[int] = ()) -> None:
         progress("Running the original")

@@ -48,7 +48,7 @@ def calibrate_blocks(
     choices = {choice.layer: choice for choice in _observable(plan, model)}
     products = [layer for layer in choices if layer.node.op_type != "Gather"]
     tokens, form = _PROBED_TOKENS[settings.effort], settings.blocks
-    can_widen = tokens and form and form.bits < 8 and samples.judge.loss_outputs
+    can_widen = tokens and form and form.bits < 8 and _can_probe(samples)
     probed = list(choices.values()) if can_widen else []
     parts = _parts(model, products, probed, scratch)
     observer = Observer(parts, [], products, samples, levels_rows=True)
@@ -68,7 +68,7 @@ def measure_harm(
     plan: Plan, model: ir.Model, rounded: Rounded, samples: Samples, scratch: Path
 ) -> Harm:
     """Where calibration has not, whatever it costs."""
-    probed = _observable(plan, model)
+    probed = _observable(plan, model) if _can_probe(samples) else []
     parts = _parts(model, [], probed, scratch)
     feed = _probe_sample(model, samples, _PROBED_TOKENS["normal"])
     probes = Probes(samples.judge, parts, probed, feed, math.inf)
@@ -76,6 +76,11 @@ def measure_harm(
         probes.pass_through(part, rounded)
         part.release()
     return probes.harm
+
+
+def _can_probe(samples: Samples) -> bool:
+    """The probes share their parts with calibration, which must see any noise."""
+    return bool(samples.judge.loss_outputs) and not samples.judge.silences_noise
 
 
 def _observable(plan: Plan, model: ir.Model) -> list[Choice]:

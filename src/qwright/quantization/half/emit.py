@@ -38,7 +38,9 @@ def emit_halves(plan: HalfPlan, edit: Editor) -> None:
                 slot.connect(cast)
             if cast.is_graph_output() and cast.graph is edit.model.graph:
                 cast.name, value.name = value.name, edit.fresh_name(f"{value.name}_{plan.name}")
-                value.shape = None  # an output's declared symbols may be wrong, and mislead a runtime
+                value.shape = (
+                    None  # an output's declared symbols may be wrong, and mislead a runtime
+                )
                 cast.doc_string, value.doc_string = value.doc_string, None
                 cast.metadata_props.update(value.metadata_props)
 

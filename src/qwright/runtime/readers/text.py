@@ -111,6 +111,8 @@ def _fill(value: ir.Value, wanted: Input, rows: dict[InputRole, Array]) -> Array
     sizes, role = wanted.sizes, InputRole.MASK if wanted.sense else wanted.role
     if role is InputRole.FLAG:
         array = np.zeros([size or 1 for size in sizes])
+    elif role is InputRole.LENGTHS:
+        array = rows[InputRole.MASK].sum(axis=1).reshape(-1 if sizes else ())
     elif role is InputRole.CACHE:
         array = np.zeros(_cache_shape(value, len(rows[InputRole.IDS])))
     else:

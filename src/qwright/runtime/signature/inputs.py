@@ -18,6 +18,7 @@ class InputRole(enum.StrEnum):
     MASK = "mask"
     POSITIONS = "positions"
     TYPES = "types"
+    LENGTHS = "lengths"  # of each row of a batch
     CACHE = "cache"
     FLAG = "flag"  # zero asks for no cache, or for all logits
     ENCODER_STATE = "encoder state"
@@ -97,8 +98,17 @@ def _named_role(value: ir.Value, table_rows: int | None) -> InputRole | None:
 def _sense(value: ir.Value, named: InputRole | None, uses: Sequence[Use]) -> Sense | None:
     if not uses:
         return Sense.ONE_KEEPS if named is InputRole.MASK else None
-    senses = {use.sense for use in uses if use.is_attention} or {use.sense for use in uses}
+    senses = {use.sense for use in uses if use.is_attention}
+    if named is InputRole.MASK or _is_per_position(value):
+        senses = senses or {use.sense for use in uses}
     return senses.pop() if len(senses) == 1 else None
+
+
+def _is_per_position(value: ir.Value) -> bool:
+    """Any float may multiply another. A mask has positions, and is spread over channels."""
+    sizes, is_float = sizes_of(value), value.dtype is not None and value.dtype.is_floating_point()
+    is_spread = sizes[-1:] == [1] or _leads_to(value, ("Unsqueeze",), ("Identity", "Cast", "Sub"))
+    return len(sizes) > 1 and (is_spread or not is_float)
 
 
 def _role(value: ir.Value, table_rows: int | None, has_words: bool) -> InputRole:
@@ -107,16 +117,19 @@ def _role(value: ir.Value, table_rows: int | None, has_words: bool) -> InputRole
     sizes, name, dtype = sizes_of(value), str(value.name).lower(), value.type.dtype
     if table_rows is not None:
         return InputRole.TYPES if has_words and table_rows <= _MOST_TYPES else InputRole.IDS
+    if dtype.is_integer() and len(sizes) <= 1 and "len" in name:
+        return InputRole.LENGTHS
     if dtype.is_floating_point() and len(sizes) == 3 and "encoder" in name:
         return InputRole.ENCODER_STATE
     if _is_image(value):
         return InputRole.IMAGE
     if not dtype.is_floating_point():
-        return InputRole.IDS if dtype.is_integer() else InputRole.VALUES
+        return InputRole.IDS if dtype.is_integer() and not has_words else InputRole.VALUES
     is_long = bool(sizes) and (sizes[-1] or _SHORTEST_SOUND) >= _SHORTEST_SOUND
     is_mono = len(sizes) <= 2 or (len(sizes) == 3 and sizes[1] == 1)
     is_named = bool(re.search("audio|wav|speech|pcm|signal|input_values", name))
-    is_sound = is_long and is_mono and (is_named or _is_filtered(value))
+    is_filtered = _leads_to(value, ("Conv", "STFT"), ("Unsqueeze", "Reshape", "Pad"))
+    is_sound = is_long and is_mono and (is_named or is_filtered)
     return InputRole.SOUND if is_sound else InputRole.VALUES
 
 
@@ -128,10 +141,14 @@ def _is_image(value: ir.Value) -> bool:
     return len(sizes) == 4 and (sizes[1] in (1, 3) or sizes[3] in (1, 3) or is_named)
 
 
-def _is_filtered(value: ir.Value) -> bool:
+def _leads_to(value: ir.Value, ends: Sequence[str], through: Sequence[str], steps: int = 4) -> bool:
     return any(
-        operator(node) in ("Conv", "STFT")
-        or (operator(node) in ("Unsqueeze", "Reshape", "Pad") and _is_filtered(node.outputs[0]))
+        operator(node) in ends
+        or (
+            steps
+            and operator(node) in through
+            and _leads_to(node.outputs[0], ends, through, steps - 1)
+        )
         for node in value.consumers()
     )
 
