@@ -21,6 +21,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 GPT2 = "openai-community/gpt2"
 MOBILENETV3 = "timm/mobilenetv3_large_100.ra_in1k"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
+NER = "dslim/bert-base-NER"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DETR = "facebook/detr-resnet-50"
 
 ALL = {}
@@ -258,6 +260,24 @@ def detr(path):
     network = AutoModelForObjectDetection.from_pretrained(DETR)
     example = {"pixel_values": torch.zeros(1, 3, *samples.SCENE_SIZE)}
     export(network, example, {}, path, ["logits", "pred_boxes"])
+
+
+@built_once
+def ner(path):
+    from transformers import AutoModelForTokenClassification
+
+    export_text_model(AutoModelForTokenClassification.from_pretrained(NER), path)
+
+
+@built_once
+def reranker(path):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    network = AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    names = (*samples.TEXT_INPUTS, "token_type_ids")
+    example = {name: torch.ones(2, 9, dtype=torch.int64) for name in names}
+    export(network, example, {0: "batch", 1: "sequence"}, path)
 
 
 def chain(nodes):

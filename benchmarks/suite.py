@@ -50,6 +50,13 @@ def speech(_names, *draw):
     return samples.speech(*draw)
 
 
+def searches(names, count, seed):
+    """A few words of a sentence as the query, with that sentence or with another."""
+    texts = samples.sentences(count + 1, seed)
+    pairs = [(" ".join(texts[i].split()[1:5]), texts[i + i % 2]) for i in range(count)]
+    return samples.padded(models.RERANKER, names, pairs)
+
+
 MINILM = sentences("sentence-transformers/all-MiniLM-L6-v2")
 TOP1 = measures.same_top1, "same top-1 {:.1%}"
 CASES = {
@@ -62,6 +69,14 @@ CASES = {
         sentences(models.DISTILGPT2), 64, measures.token_kl, "KL {:.3f}", (DYNAMIC,)
     ),
     "detr": Case(scenes, 96, measures.box_f1, "box F1 {:.3f}", (DYNAMIC, STATIC)),
+    "ner": Case(
+        sentences(models.NER),
+        1024,
+        measures.same_token_labels,
+        "same label {:.3%}",
+        (DYNAMIC, STATIC),
+    ),
+    "reranker": Case(searches, 256, measures.same_order, "same order {:.2%}", (DYNAMIC, STATIC)),
 }
 
 
