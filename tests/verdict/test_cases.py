@@ -95,3 +95,32 @@ def test_filter_banks_before_a_logarithm_are_left_alone():
     assert sqnr(outputs(model, unseen), outputs(result, unseen)) > 25
     (in_float,) = (d.nodes for d in result.report.declined if "stays in float" in d.reason)
     assert in_float == ["Conv0", "Conv1"] and "under 20 dB" in result.report.search.repairs
+
+
+def padded_detections():
+    """A list of 100 rows, filled with zeros, and how many of them are boxes."""
+    g = Graph()
+    boxes, scores, data = cases.detector(g)
+    boxes = g("Transpose", boxes, perm=[0, 2, 1])
+    limits = [100], np.float32([0.5]), np.float32([0.8])
+    kept = g("NonMaxSuppression", boxes, scores, *limits, center_point_box=1)
+    columns = (
+        g("Gather", g("Squeeze", boxes, [0]), g("Gather", kept, 2, axis=1)),
+        g("Unsqueeze", g("GatherND", scores, kept), [1]),
+        g("Cast", g("Gather", kept, [1], axis=1), to=1),
+    )
+    rows = g("Concat", g("Concat", *columns, axis=1), np.zeros((100, 6), "f"), axis=0)
+    g("Unsqueeze", g("Slice", rows, [0], [100]), [0], out="y")
+    g("Shape", kept, end=1, out="count")
+    return g.model(cases.IMAGE, [("y", 1, [1, 100, 6]), ("count", 7, [1])]), data
+
+
+@pytest.mark.parametrize("target", ["cpu", "qnn"])
+def test_rows_that_fill_a_list_are_no_boxes_and_their_count_may_change(target):
+    model, data = padded_detections()
+    data, unseen = split(data, 96)
+    task = qwright.quantize(
+        model, target=target, data=data, eval_data=unseen
+    ).report.verification.task
+    boxes = outputs(model, unseen, "count").sum()
+    assert f" on {boxes} boxes" in task.summary and task.agreement > 0.9

@@ -139,3 +139,13 @@ def test_a_plan_that_does_not_run_is_reported(monkeypatch):
     monkeypatch.setattr(trials, "_compare", refuse)
     report = qwright.quantize(classifier(), data={"x": FEATURES[:16]}).report
     assert any("does not run: no kernel" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_agreement": 0}])
+def test_an_output_that_the_task_does_not_read_keeps_its_floor(options):
+    graph = """g (float[N,64] x, float[N,64] loud) => (float[N,10] y, float[N,64] other) {
+        h = MatMul(x, w) y = Softmax(h) other = MatMul(loud, u) }"""
+    model = parse(graph, weights={"w": WEIGHTS["w"], "u": WEIGHTS["u"] - WEIGHTS["u"].mean(axis=0)})
+    data = {"x": FEATURES[:32], "loud": (FEATURES + SPIKES)[:32]}
+    report = qwright.quantize(model, data=data, **options).report
+    assert report.search.trials[0].sqnr_db < 10 and report.verification.outputs[1].sqnr_db > 20

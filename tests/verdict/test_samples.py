@@ -99,3 +99,11 @@ def test_the_count_that_would_decide_does():
     needed = Share(np.zeros(8), np.ones(8)).samples_to_decide(0.1)
     assert 35 <= needed <= 45
     assert Share(np.zeros(needed), np.ones(needed)).samples_to_decide(0.1) is None
+
+
+def test_blank_samples_and_copies_do_not_judge():
+    blank = {"x": np.zeros_like(rows(1)[0]["x"])}
+    for place in range(5):
+        data = [*rows(4)[:place], blank, *rows(4)[place:]]
+        assert qwright.quantize(branches(), data=data).report.verification.samples == 1
+    assert qwright.quantize(branches(), data=rows(3) * 9).report.verification.samples == 3

@@ -1,6 +1,7 @@
 """Roles come from the graph, whatever the names."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support import parse
 RNG = np.random.default_rng(0)
 CONSTANTS = {
     "w": RNG.standard_normal((8, 8)).astype("f"),
+    "vector": RNG.standard_normal(8).astype("f"),
     "low": np.float32(-1e4),
     "zero": np.float32(0),
     "one": np.float32(1),
@@ -50,7 +52,13 @@ def signature(model):
         ("float", f"b = Mul(keys, low) z = Add(s, b) {ATTEND}", HIDES),
         ("bool", f"b = Where(keys, low, zero) z = Add(b, s) {ATTEND}", HIDES),
         ("float", f"z = Add(s, keys) {ATTEND}", ADDS),
+        (
+            "float",
+            f"k = Constant<value_float=-30.0>() b = Mul(keys, k) z = Add(s, b) {ATTEND}",
+            HIDES,
+        ),
         ("bool", "y = Where(rows, h, x)", None),
+        ("int64", "f = Cast<to=1>(rows) v = Mul(f, vector) y = Add(h, v)", None),
         ("float", "i = Sub(one, rows) a = Mul(h, rows) b = Mul(x, i) y = Add(a, b)", None),
     ],
 )
@@ -60,7 +68,15 @@ def test_a_masks_sense_is_how_the_graph_uses_it(kind, body, sense, name):
 
 def test_a_name_decides_only_where_the_graph_does_not():
     assert signature(masked("bool", "y = Neg(h)", "a_mask")).inputs["a_mask"].sense is KEEPS
-    assert signature(masked("bool", "y = Neg(h)")).inputs["m"].sense is None
+    for name in ("m", "padding_mask"):
+        assert signature(masked("bool", "y = Neg(h)", name)).inputs[name].sense is None
+
+
+def test_a_mask_is_followed_into_a_function():
+    model = masked("bool", "y = local.Hide(rows, h, zero)", "attention_mask")
+    text = '<domain: "local", opset_import: ["": 21]> Hide (a, b, c) => (d) { d = Where(a, c, b) }'
+    model.functions.append(onnx.parser.parse_function(text))
+    assert signature(model).inputs["attention_mask"].sense is HIDES
 
 
 def test_a_vector_of_settings_is_no_mask():

@@ -168,13 +168,14 @@ def joined(corners, classes, layout):
         "suppressed": {"y": np.hstack([corners, best, label])},
         "apart": {"scores": scores, "boxes": corners},
         "softmax": {"logits": np.log(np.hstack([scores, 1 - best])), "boxes": centred / 400},
+        "background": {"scores": np.hstack([1 - best, scores]), "boxes": corners},
         "labelled": {"boxes": corners, "scores": best[:, 0], "labels": label[:, 0]},
     }
     return {name: array[None].astype("f") for name, array in arrays[layout].items()}
 
 
 @pytest.mark.parametrize(
-    "layout", ["columns", "objectness", "suppressed", "apart", "softmax", "labelled"]
+    "layout", ["columns", "objectness", "suppressed", "apart", "softmax", "background", "labelled"]
 )
 def test_detection_matches_by_overlap_and_class(layout):
     def agreement(corners, classes):
@@ -232,3 +233,23 @@ def test_generated_inputs_give_no_agreement(capsys):
     )
     print_report(report, verbose=False)
     assert "no evidence for real ones" in capsys.readouterr().out
+
+
+def test_a_small_foreground_counts():
+    expected = np.zeros((2, 2, 64, 64), "f")
+    expected[:, 0], expected[:, 1, 0, :3] = 1, 2
+    lost = np.minimum(expected, np.float32([1, 0])[:, None, None])
+    assert passing({"y": expected}, {"y": lost}, "segmentation").agreement < 0.51
+
+
+@pytest.mark.parametrize(
+    ("outputs", "body", "name"),
+    [
+        ("float[N,4] a, float[N,3] b", "a = MatMul(p, four) b = MatMul(p, w)", "detection"),
+        ("float[N,1024] audio_embeds", "audio_embeds = MatMul(p, wide)", "audio"),
+    ],
+)
+def test_a_shape_or_a_name_alone_makes_no_task_without_an_sqnr_floor(outputs, body, name):
+    graph = f"g (float[N,3,4,4] x) => ({outputs}) {{ f = Flatten(x) p = Abs(f) {body} }}"
+    models = pair(graph, w=normal(48, 3), four=abs(normal(48, 4)), wide=normal(48, 1024))
+    assert measured(models, {"x": normal(8, 3, 4, 4)})[0].name != name

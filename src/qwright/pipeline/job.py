@@ -82,13 +82,15 @@ class Job:
         """Another copy of the model as it was before any edit."""
         return _load(self.source, self.dim, self.opset)
 
-    def read(self, data: DataLike | None, options: DataOptions | None) -> Data | None:
+    def read(
+        self, data: DataLike | None, options: DataOptions | None, name: str = Data.name
+    ) -> Data | None:
         """Fit the samples to the inputs of the model, which no verb has edited yet."""
         if data is None:
             return None
         self._signature = signature = self._signature or Signature.of(self.model)
         options = replace(options or DataOptions(), beside=_home(self.source))
-        return read_data(data, self.model, options, signature)
+        return replace(read_data(data, self.model, options, signature), name=name)
 
     def choose_task(self, evidence: Evidence) -> Task:
         """Where there are samples to fit to, those that judge have no say in this either."""

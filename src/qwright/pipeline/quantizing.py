@@ -98,7 +98,7 @@ def quantize(
     with start(model, output, data, dim, options=options, task=task) as job:
         tries_plans = goal.is_set or (verify and has_data)
         samples = None
-        if (fitted := divide(job, job.read(eval_data, options))) is not None:
+        if (fitted := divide(job, job.read(eval_data, options, "--eval-data"))) is not None:
             samples = calibration_samples(job, fitted, effort, tries_plans=tries_plans)
         if min_agreement is not None:
             _require_agreement(job)
@@ -108,7 +108,9 @@ def quantize(
         conversion.warnings += format_warnings(job.model, conversion.settings)
         if chosen.wants_simple_graph:
             conversion.tidied += simplify(job, chosen, conversion.notes)
-        bar = Bar(min_sqnr, min_agreement, metric is not None, conversion.settings.bits)
+        bar = Bar(
+            min_sqnr, min_agreement, metric is not None, conversion.settings.bits, not goal.is_set
+        )
         with using(cluster):
             form = conversion.plan(goal)
             outcome, record = _search(conversion, form, goal, bar) if tries_plans else (None, None)
@@ -126,7 +128,7 @@ def quantize(
         report.notes += conversion.notes
         if layers:
             job.add_layers(report, draft.skeleton)
-        if failure := missed(goal, bar, outcome, draft.size):
+        if failure := missed(goal, outcome, draft.size):
             report.verification.status, report.verification.failure = Status.FAILED, failure
         way_out = _way_out(conversion.settings, goal, report)
         decides = verify and not deployment.verifies
@@ -171,6 +173,8 @@ def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
     overflows = OVERFLOWS in str(record.failure) or any(e.new_non_finite for e in record.outputs)
     if overflows and settings.half is not None and not settings.has_data:
         return "Give --data, which finds the tensors that overflow and keeps them in float32."
+    if goal.min_agreement is not None and record.task and record.task.agreement is None:
+        return "Give more samples, or more telling ones."
     if record.unchecked:  # --min-sqnr needs a figure for every output
         without = "Leave out --min-sqnr. " * (goal.min_sqnr is not None)
         return f"{without}--keep leaves chosen layers in float."

@@ -8,7 +8,9 @@ from qwright.quantization.samples import Samples
 from qwright.report import Verification, counted
 from qwright.runtime.data import Data
 from qwright.runtime.holding_back import hold_back, overlap_warnings, spread
-from qwright.verification.bad_data import BadData, non_finite_inputs
+from qwright.runtime.session import Feed
+from qwright.runtime.signature import Signature
+from qwright.verification.bad_data import BadData, blanks, non_finite_inputs
 from qwright.verification.judge import Judge, Measurement
 from qwright.verification.reference import EVIDENCE_SAMPLES
 from qwright.verification.room import declared_output_bytes
@@ -18,28 +20,37 @@ _MOST_TRIED = {"low": 16, "normal": 64, "high": 256}  # by effort: the samples t
 _MOST_BYTES = 512 << 20  # of their outputs. Past that, more samples say nothing new.
 
 
+def split(data: Data, eval_data: Data | None, signature: Signature) -> tuple[Data, Data]:
+    """Return the samples to fit to, and those that judge. A blank one could judge nothing."""
+
+    def can_judge(feed: Feed) -> bool:
+        return not (blanks(feed, signature) or non_finite_inputs([feed], signature))
+
+    return hold_back(data, can_judge) if eval_data is None else (data, eval_data)
+
+
 def divide(job: Job, eval_data: Data | None) -> Data | None:
     """Return the samples to fit to, and leave in `job.data` only those that judge."""
-    if (data := job.data) is None:
-        job.data = eval_data
-        return None
     warnings = [
-        f"'{name}' holds NaN or infinity in {counted(count, 'sample')} of the data."
+        f"'{name}' holds NaN or infinity in {counted(count, 'sample')} of {given.name}."
         " What the original makes of those values counts nowhere."
-        for name, count in non_finite_inputs(data.feeds, job.signature).items()
+        for given in filter(None, (job.data, eval_data))
+        for name, count in non_finite_inputs(given.feeds, job.signature).items()
     ]
-    if eval_data is None:
-        fitted, judging = hold_back(data)
-        others = f"with {len(judging.feeds):,} more held back to judge"
-    else:
-        fitted, judging = data, eval_data
-        others = f"and judged on the {len(judging.feeds):,} of --eval-data"
+    if (data := job.data) is None:
+        job.data = eval_data and replace(eval_data, warnings=warnings)
+        return None
+    fitted, judging = split(data, eval_data, job.signature)
+    note = f"Calibrated on {counted(len(fitted.feeds), 'sample')}, "
+    if eval_data is not None:
+        note += f"and judged on the {len(judging.feeds):,} of --eval-data."
         warnings += overlap_warnings(fitted.feeds, judging.feeds)
-    note = f"Calibrated on {counted(len(fitted.feeds), 'sample')}, {others}."
-    if judging is fitted:
+    elif fitted is data:
         note = (
             "There were too few samples to hold any back, so the error on new data will be larger."
         )
+    else:
+        note += f"with {len(judging.feeds):,} more held back to judge."
     notes = list(dict.fromkeys([*data.notes, *judging.notes, note]))
     job.data = replace(judging, notes=notes, warnings=warnings)
     return fitted

@@ -16,7 +16,9 @@ from qwright.verification.estimates import decibels
 from qwright.verification.judge import Measurement
 
 _BENEFIT_DB = 2  # of the doubt, for the default plan, which no search has picked for its luck
+_REJECTED_DB = 2.0  # whatever the held-back samples show, so that they steer nothing
 _NEAR = 0.05  # of float's time or size. Between two plans so near, accuracy decides.
+_MUCH_BIGGER = 1.5
 _AS_FAST = 1.02  # of float's time, by the target's table
 
 
@@ -55,6 +57,11 @@ class Search:
                 chosen = self._best_of(ladder, default) if wants_accuracy else self._top(ladder)
         chosen = chosen or self._nearest()
         self._say_what_was_rejected()
+        if not goal.is_set and chosen.nbytes > _MUCH_BIGGER * default.nbytes:
+            self.warnings.append(
+                f"The repair made the result {chosen.nbytes / default.nbytes:.1f} times the size of"
+                " the default plan. A low --min-sqnr or --min-agreement accepts more error."
+            )
         return chosen, self._report(chosen)
 
     def _ladder(self, ranking: Ranking, prefer: str, default: Outcome) -> Ladder:
@@ -126,7 +133,7 @@ class Search:
         """Return the dB that a plan lacks: 0 or less if it is good."""
         if not self._is_sound(outcome):
             return math.inf
-        lacks = [max(each.shortfall(each.error.value), 1e-9) for each in self._rejections(outcome)]
+        lacks = [_REJECTED_DB] * bool(self._rejections(outcome))
         for each in () if self.trials.may_only_reject else self._requirements(outcome.fitted):
             lacks.append(each.shortfall(each.cautious) - benefit_db)
             lacks += [each.shortfall(each.error.value)] * each.rejects
@@ -151,7 +158,7 @@ class Search:
         """One that only the held-back samples pass is still what verification asks for."""
         tried = [each.outcome for each in self._tried if self._fits(each.outcome)]
         if not (passing := [o for o in tried if self._is_sound(o) and not self._rejections(o)]):
-            return max(tried, key=lambda o: (o.metric or 0, _lowest_db(o.held_back), -o.loss))
+            return max(tried, key=lambda o: (o.metric or 0, -o.loss))
         best = min(passing, key=self._shortfall)
         for each in self._requirements(best.fitted):
             if each.cautious > each.limit:
@@ -208,8 +215,9 @@ class Search:
         own = [each for each in self._requirements(default.fitted) if each.cautious > each.limit]
         for each in (*(each for each in own if not each.is_met), *self._rejections(default)):
             return each.complaint()
-        likely = own[0].figure(own[0].cautious)
-        return f"on new data {own[0].subject} perhaps {likely}, past {own[0].bound(own[0].limit)}"
+        first = own[0]
+        likely, bound = first.figure(first.cautious), first.bound(first.limit)
+        return f"on new data {first.subject} perhaps {likely}, {first.side} {bound}"
 
 
 def _lowest_db(measured: Measurement | None, *, is_cautious: bool = False) -> float:
@@ -219,14 +227,10 @@ def _lowest_db(measured: Measurement | None, *, is_cautious: bool = False) -> fl
     return decibels(max((x.cautious if is_cautious else x.value for x in noises), default=0))
 
 
-def missed(goal: Goal, bar: Bar, outcome: Outcome | None, nbytes: int) -> str | None:
+def missed(goal: Goal, outcome: Outcome | None, nbytes: int) -> str | None:
     """Return the failures that verification does not know to check."""
     if goal.max_bytes is not None and nbytes > goal.max_bytes:
         return f"the smallest plan takes {nbytes / 1e6:.4g} MB, over {goal.max_bytes / 1e6:g} MB"
-    if not goal.is_set and outcome is not None and outcome.held_back is not None:
-        for each in bar.requirements(outcome.held_back):
-            if each.is_agreement and each.error.interval()[0] > each.limit:
-                return each.complaint()
     if goal.min_metric is None:
         return None
     if outcome is None or outcome.metric is None:

@@ -82,7 +82,7 @@ def of_search(search: SearchReport) -> str:
         outcome = "none is better" if chosen is default else f"chose {taken}"
         return f"{tried}, since in the default plan {search.repairs}; {outcome}"
     span = f"from {default.sqnr_db:.1f} dB to {chosen.sqnr_db:.1f} dB"
-    if search.min_agreement is not None and None not in (default.agreement, chosen.agreement):
+    if search.min_agreement is not None and (chosen.agreement or 0) > (default.agreement or 1):
         span = f"from {default.agreement:.1%} to {chosen.agreement:.1%} agreement"
     return f"{tried}, {span} on {counted(search.samples, 'sample')}"
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 
 from qwright.report.errors import InputError
 
+UNSETTLED = "cannot settle whether"  # in the note on samples that are too few
+
 progress = logging.getLogger("qwright.progress").info
 """Say which step of long work has begun. The command line shows it beside a spinner."""
 

@@ -41,6 +41,7 @@ class Data:
     feeds: Sequence[Feed]  # read from a temporary file on each use
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    name: str = "the data"  # in messages
     numbers: Sequence[int] = ()  # each sample's place among the user's, if these are only some
 
     def take(self, indices: Sequence[int]) -> "Data":

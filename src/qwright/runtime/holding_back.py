@@ -1,7 +1,7 @@
 """Keep some samples away from all fitting, so that they can judge it."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import xxhash
@@ -13,20 +13,21 @@ from qwright.runtime.session import Feed
 _ONE_IN, _MOST_HELD_BACK = 4, 64
 
 
-def hold_back(data: Data) -> tuple[Data, Data]:
+def hold_back(data: Data, can_judge: Callable[[Feed], bool] = bool) -> tuple[Data, Data]:
     """Return the samples to fit to, and those that judge. Too few to split serve as both.
 
     One is drawn from each stretch of the data, which often comes sorted by class or by length, or
     goes through the classes in turn. The copies of a sample all go the same way.
     """
     digests = list(map(_digest, data.feeds))
-    distinct = list(dict.fromkeys(digests))
+    firsts = {digest: index for index, digest in reversed(list(enumerate(digests)))}
+    distinct = [digests[index] for index in sorted(firsts.values()) if can_judge(data.feeds[index])]
     if not (count := min(len(distinct) // _ONE_IN, _MOST_HELD_BACK)):
-        return data, data
+        return data, data.take(sorted(firsts.values()))
     edges = np.arange(count + 1) * len(distinct) // count
     held = [distinct[index] for index in np.random.default_rng(0).integers(edges[:-1], edges[1:])]
     fitted = [index for index, digest in enumerate(digests) if digest not in held]
-    return data.take(fitted), data.take([digests.index(digest) for digest in held])
+    return data.take(fitted), data.take([firsts[digest] for digest in held])
 
 
 def overlap_warnings(fitted: Sequence[Feed], judging: Sequence[Feed]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qwright.report import InputError, counted, listed
+from qwright.runtime.data import Data
 from qwright.runtime.session import Feed
 from qwright.runtime.signature import Signature
 from qwright.verification.measures import tensors_in
@@ -16,25 +17,30 @@ class BadData(InputError):
     """Samples on which a check would compare nothing."""
 
 
-def require_content(feeds: Iterable[Feed], signature: Signature) -> None:
+def require_content(data: Data, signature: Signature) -> None:
     """Raise for data that is all zeros or all NaN, or that its masks hide whole."""
-    names = {name for name, one in signature.inputs.items() if one.is_content}
-    blank: dict[str, str] = {}
-    for feed in feeds:
-        for name in sorted(names):
-            if not isinstance(given := feed.get(name), np.ndarray) or given.size <= 1:
-                continue
-            values = _counted(signature, name, feed, given)
-            if _has_signal(values):
-                return
-            is_hidden = not values.size and name in signature.padding
-            blank[name] = (
-                f"'{signature.padding[name].mask}' hides every position of '{name}'"
-                if is_hidden
-                else f"'{name}' holds only {'NaN or infinity' if values.any() else 'zeros'}"
-            )
-    if blank:
-        raise BadData(f"In the data, {listed(blank.values())}. Give real samples.")
+    faults: dict[str, None] = {}
+    for feed in data.feeds:
+        if not (own := blanks(feed, signature)):
+            return
+        faults |= dict.fromkeys(own)
+    raise BadData(f"In {data.name}, {listed(faults)}. Give real samples.")
+
+
+def blanks(feed: Feed, signature: Signature) -> list[str]:
+    """Say what is wrong with each input of a sample, unless one of them holds anything."""
+    found = []
+    for name in (name for name, one in signature.inputs.items() if one.is_content):
+        if not isinstance(given := feed.get(name), np.ndarray) or given.size <= 1:
+            continue
+        if _has_signal(values := _counted(signature, name, feed, given)):
+            return []
+        found.append(
+            f"'{name}' holds only {'NaN or infinity' if values.any() else 'zeros'}"
+            if values.size
+            else f"'{signature.padding[name].mask}' hides every position of '{name}'"
+        )
+    return found
 
 
 def non_finite_inputs(feeds: Iterable[Feed], signature: Signature) -> Counter[str]:
@@ -58,19 +64,21 @@ def shows_anything(signature: Signature, names: Sequence[str], feed: Feed, outpu
     )
 
 
-def blind_data(feeds: Sequence[Feed], signature: Signature) -> BadData:
+def blind_data(data: Data, signature: Signature) -> BadData:
     """Return the error for data on which the original's outputs show nothing."""
+    feeds = data.feeds
     if spoiled := non_finite_inputs(feeds, signature):
         name, count = spoiled.most_common(1)[0]
         return BadData(
-            f"In the data, '{name}' holds NaN or infinity, in {count:,} of the"
+            f"In {data.name}, '{name}' holds NaN or infinity, in {count:,} of the"
             f" {counted(len(feeds), 'sample')} tried, and the original gives no number to compare."
             " Fill in the missing values."
         )
     inputs = listed(f"'{name}'" for name, one in signature.inputs.items() if one.is_content)
     return BadData(
-        f"On {counted(len(feeds), 'sample')} of the data, the original's outputs are empty, zero or"
-        f" NaN, so nothing can be compared. Check that {inputs or 'each input'} is what it expects."
+        f"On {counted(len(feeds), 'sample')} of {data.name}, the original's outputs are empty, zero"
+        f" or NaN, so nothing can be compared. Check that {inputs or 'each input'} is what it"
+        " expects."
     )
 
 

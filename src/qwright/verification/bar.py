@@ -57,8 +57,11 @@ class Requirement:
 
     def complaint(self, limit: float | None = None) -> str:
         bound = self.bound(self.limit if limit is None else limit)
-        side = "over" if self.is_divergence else "under"
-        return f"{self.subject} {self.figure(self.error.value)}, {side} {bound}"
+        return f"{self.subject} {self.figure(self.error.value)}, {self.side} {bound}"
+
+    @property
+    def side(self) -> str:
+        return "over" if self.is_divergence else "under"
 
     def bound(self, limit: float) -> str:
         return re.sub(r"\.0+\b", "", self.figure(limit))
@@ -66,37 +69,32 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Bar:
-    """Any goal of the user's replaces the floors."""
+    """A goal of the user's replaces the floors: an agreement its task's, and any other all."""
 
     min_sqnr: float | None = None
     min_agreement: float | None = None
     has_metric: bool = False  # the user's own function judges
     bits: int = 8  # of the narrowest weights that were asked for, which accepts more error
-
-    @property
-    def is_goal(self) -> bool:
-        return self.has_metric or (self.min_sqnr, self.min_agreement) != (None, None)
+    is_repaired: bool = False  # no plan does better, so one that is surely under its floor fails
 
     def requirements(self, measured: Measurement) -> Iterator[Requirement]:
         """The task's come first."""
-        task, outputs = measured.task, measured.outputs
+        task, has_floors = measured.task, self.min_sqnr is None and not self.has_metric
         if self.min_agreement is not None:
-            yield from _agreement(measured, self.min_agreement, is_goal=True)
-        elif not self.is_goal and task.floor is not None:
-            yield from _agreement(measured, task.floor, is_goal=False)
-        elif not self.is_goal and isinstance(task, Language) and measured.scores:
+            yield from _agreement(measured, self.min_agreement, None)
+        elif has_floors and task.floor is not None:
+            yield from _agreement(measured, task.floor, 1 if self.is_repaired else _RUINED)
+        elif has_floors and isinstance(task, Language) and measured.scores:
             yield self._divergence(measured)
-        if self.min_sqnr is not None:
-            for output in measured.amounts:
-                yield _sqnr(output, self.min_sqnr, None)
-        for output in outputs:
-            is_covered = output.name in (*task.outputs, *task.implied)
-            # An SQNR of the rows that match says nothing of those that do not.
-            if (not self.is_goal and not is_covered) or (
-                self.min_sqnr is not None and not output.is_labels
-            ):
+        for output in measured.amounts if self.min_sqnr is not None else ():
+            yield _sqnr(output, self.min_sqnr or 0, None)
+            if not output.is_labels:  # an SQNR of the rows that match says nothing of the others
                 yield from _matches(output)
-            if not (self.is_goal or output.is_labels) and task.holds_to_sqnr(output.name):
+        for output in measured.outputs if has_floors else ():
+            is_covered = output.name in (*task.outputs, *task.implied)
+            yield from () if is_covered else _matches(output)
+            is_settled = is_covered and self.min_agreement is not None
+            if task.holds_to_sqnr(output.name) and not (output.is_labels or is_settled):
                 floor = task.sqnr_floor_db if is_covered else _SQNR_FLOOR_DB
                 yield _sqnr(output, floor if floor and self.bits >= 8 else LOW_SQNR_DB, LOW_SQNR_DB)
 
@@ -119,14 +117,15 @@ class Bar:
         )
 
 
-def _agreement(measured: Measurement, least: float, *, is_goal: bool) -> Iterator[Requirement]:
+def _agreement(measured: Measurement, least: float, ruin: float | None) -> Iterator[Requirement]:
+    """`ruin` is a multiple of the disagreement that `least` allows."""
     task, limit = measured.task, round(1 - least, 12) * (1 + 1e-9)
     if (found := measured.disagreement) is not None:
         yield Requirement(
             found,
             task.cautious_disagreement(measured.scores),
             limit,
-            None if is_goal else _RUINED * limit,
+            ruin and ruin * limit,
             f"the agreement on {task.name} is",
             _percent,
             task.decibels_per_decade,

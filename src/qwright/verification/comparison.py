@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,9 +88,11 @@ def _alike_but_for(axis: int, a: Array, b: Array) -> bool:
 
 
 def _row_axis(role: Output, array: Array) -> int:
-    if role.is_resized:
-        return max((a for a, size in enumerate(role.sizes[:2]) if size is None), default=0)
-    return min(1, array.ndim - 1)
+    """Rows follow the batch, unless their number is open and there is no batch before it."""
+    open_axes = [axis for axis, size in enumerate(role.sizes[:2]) if size is None]
+    if role.is_resized and (open_axes or not role.sizes):
+        return max(open_axes, default=0)
+    return int(array.ndim > 2 or (array.ndim == 2 and not (role.is_resized and len(array) > 1)))
 
 
 def _compare_rows(
@@ -180,6 +182,6 @@ def find_parts(
         isinstance(x := out[name], np.ndarray) and x.dtype.kind not in "OUS" for _, out in samples
     ):
         return OutputParts()
-    return OutputParts.of(
-        [counted_values(signature, name, feed, out[name]) for feed, out in samples]
-    )
+    parts = OutputParts.of([counted_values(signature, name, f, out[name]) for f, out in samples])
+    # The rows that a threshold picks are alike because of it.
+    return replace(parts, centres=None) if role.is_selected else parts

@@ -114,7 +114,7 @@ class Share(Estimate):
 
     def is_over(self, limit: float) -> bool:
         """One flip among eight samples is no evidence that more than a tenth flip."""
-        return self.value > limit + math.sqrt(limit * (1 - limit) / self._independent_units())
+        return self.value > limit + math.sqrt(limit * max(1 - limit, 0) / self._independent_units())
 
     def _independent_units(self) -> float:
         share, units = self.value, max(float(self.weights.sum()), 1)

@@ -52,6 +52,7 @@ class MeasuredOutput:
         if error.mismatch:
             return error
         low, high = self.noise.interval()
+        high = min(high, max(1, 4 * self.noise.value))  # under 0 dB, nothing is left to lose
         is_same = self.disagreement is None or not self.disagreement.value
         return replace(
             error,

@@ -81,9 +81,9 @@ class Reference:
             self._record(generator.samples(stress=not optimized))
             self.special = with_special_tokens(signature, self.feeds[0]) if self.feeds else None
         else:
-            require_content(data.feeds, signature)
+            require_content(data, signature)
             self._record(([feed] for feed in data.feeds), data.numbers)
-        self.is_meaningless = bool(self.feeds and names) and self._find_no_meaning()
+        self.is_meaningless = bool(self.feeds and names) and self._find_no_meaning(data)
         if choose_task is not None and self.feeds:
             evidence = Evidence(signature, self.names, list(self._first_samples()))
             self.judge = Judge.of(evidence, choose_task(evidence), silences_noise=is_silenced)
@@ -148,14 +148,14 @@ class Reference:
             whole = extrapolated_bytes(spent, self.feeds, self._ids_if_all_scored(feed, outputs))
             require_room(self._spool.parents[1], outputs=whole, spent=spent)
 
-    def _find_no_meaning(self) -> bool:
+    def _find_no_meaning(self, data: Data | None) -> bool:
         """Note why these samples can give no figure, if they cannot. The user's data raises."""
-        if self.on_data:
+        if data is not None:
             spoiled = non_finite_inputs(self.feeds, self.signature).total() >= len(self.feeds) > 1
             # An activation such as Relu may turn NaN into the same numbers for every sample.
             is_flat = spoiled and len({pickle.dumps(found) for found in self.outputs()}) == 1
             if is_flat or not (self._shows_anything or not (self.optimized or spoiled)):
-                raise blind_data(self.feeds, self.signature)
+                raise blind_data(data, self.signature)
         elif self.optimized and (states := self.signature.inputs_in(InputRole.ENCODER_STATE)):
             self.unchecked.append(
                 f"No figure is given: a random '{states[0]}' is like nothing that an encoder gives."

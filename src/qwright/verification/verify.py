@@ -11,6 +11,7 @@ from qwright.graph.boundary import across
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.report import Fidelity, OutputError, Status, Verification, counted, progress
+from qwright.report.wording import UNSETTLED
 from qwright.runtime.backends import Backend
 from qwright.runtime.emulation import (
     TRUE_HALVES_NOTE,
@@ -261,7 +262,7 @@ def _doubt(requirement: Requirement) -> str | None:
         return None
     have, bound = counted(requirement.error.samples, "sample"), requirement.bound(requirement.limit)
     side = "at most" if requirement.is_divergence else "at least"
-    doubt = f"{have} cannot settle whether {requirement.subject} {side} {bound} on new data."
+    doubt = f"{have} {UNSETTLED} {requirement.subject} {side} {bound} on new data."
     if needed == math.inf:
         return f"{doubt} The figure lies right at that bound."
     return f"{doubt} About {needed:,} would, as --eval-data."

@@ -16,9 +16,10 @@ from qwright.pipeline.recipes.reports import dump_report, load_report
 from qwright.pipeline.recipes.snapshots import digest_of_model, freeze, thaw
 from qwright.pipeline.recipes.steps import Step
 from qwright.pipeline.result import Result
+from qwright.pipeline.sampling import split
 from qwright.report import NothingToDo, Report, StepRecord, VerificationError, progress
 from qwright.runtime.data import Data
-from qwright.runtime.holding_back import hold_back, spread
+from qwright.runtime.holding_back import spread
 from qwright.runtime.session import Feed
 from qwright.verification.reference import EVIDENCE_SAMPLES
 
@@ -113,7 +114,7 @@ class Chain:
             return False, None
         task = self.job.task
         if task is None and self.repairs and self.job.data is not None and self.job.config:
-            fitted = self.job.data if self.eval_data else hold_back(self.job.data)[0]
+            fitted, _ = split(self.job.data, self.eval_data, self.job.signature)
             few = fitted.take(spread(len(fitted.feeds), EVIDENCE_SAMPLES))
             task = self.job.run_original(few, optimized=True).judge.task.name
         return self.repairs, task

@@ -17,6 +17,7 @@ from qwright.pipeline.result import Result
 from qwright.report import Fidelity
 from qwright.runtime.data import DataOptions
 from qwright.targets import target_named
+from qwright.verification.bar import LOW_SQNR_DB
 
 _WAY_OUT = "Leave sensitive tensors out with 'keep' or 'match', or set another bar with 'min-sqnr'."
 _WORKFLOW_WAY_OUT = (
@@ -36,9 +37,9 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
     task = document.task or next(filter(None, (s.options.get("task") for s in steps)), None)
     with start(document.model, recipe.output, recipe.data, dim, options=options, task=task) as job:
         check_destination(recipe.output, job.source, [recipe.sidecar_name])
-        eval_data = job.read(recipe.eval_data, options)
-        # A bar for the whole replaces the floors.
-        repairs = document.verify and document.min_sqnr is None and bool(job.data or eval_data)
+        eval_data = job.read(recipe.eval_data, options, "--eval-data")
+        accepts_ruin = document.min_sqnr is not None and document.min_sqnr < LOW_SQNR_DB
+        repairs = document.verify and not accepts_ruin and bool(job.data or eval_data)
         chain = Chain(job, cache, State(job.source.skeleton), warnings, eval_data, repairs)
         for step in steps:
             with blaming(f"{recipe.path}, {step}"):

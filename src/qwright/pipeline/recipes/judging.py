@@ -8,8 +8,8 @@ from qwright.graph.dtypes import holds_all_of
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.recipes.chain import Chain
+from qwright.pipeline.sampling import split
 from qwright.report import Fidelity, Status
-from qwright.runtime.holding_back import hold_back
 from qwright.verification.bar import LOW_SQNR_DB, Bar
 from qwright.verification.misfits import judge_fit
 from qwright.verification.verify import Verdict
@@ -39,7 +39,7 @@ def judge(chain: Chain, draft: Draft, bar: Bar) -> Verdict:
     if chain.eval_data is not None:
         job.data = chain.eval_data
     elif job.data is not None and any(taken.step.calibrates for taken in chain.taken):
-        job.data = hold_back(job.data)[1]
+        job.data = split(job.data, None, job.signature)[1]
     if promise is Fidelity.LOSSY:
         return _measure(chain, draft, bar)
     verdict = job.verify(draft, promise)

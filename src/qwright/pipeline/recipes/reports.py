@@ -9,6 +9,7 @@ import pydantic
 
 from qwright.report import Change, Decline, Fidelity, Report
 from qwright.report.problems import check_warnings
+from qwright.report.wording import UNSETTLED
 
 
 def dump_report(report: Report) -> dict[str, Any]:
@@ -37,4 +38,5 @@ def merge_into(whole: Report, parts: Sequence[Report]) -> None:
     stale = {x for part in parts for x in check_warnings(part.check, part.target)}
     warnings = (x for part in (*parts, whole) for x in part.warnings if x not in stale)
     whole.warnings = list(dict.fromkeys(warnings))
-    whole.notes = list(dict.fromkeys(x for part in (*parts, whole) for x in part.notes))
+    earlier = [x for part in parts for x in part.notes if UNSETTLED not in x]  # of other figures
+    whole.notes = list(dict.fromkeys([*earlier, *whole.notes]))

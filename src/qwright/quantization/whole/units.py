@@ -16,6 +16,8 @@ from qwright.shapes import Shapes
 
 KEEPS_GRID = MOVES_DATA | {"MaxPool", "GatherElements"}
 _OTHER_INPUTS_ARE_OPTIONS = KEEPS_GRID | {"Resize", "Pad", "Clip"}
+_PICK_BY_VALUE = ("NonMaxSuppression", "NonZero", "Unique", "Compress")
+_OPEN_SHAPE = "it follows an operator whose output has no fixed shape"
 _TAKE_IN_A_CLAMP = (*CONVOLUTIONS, "Gemm", "MatMul", "Add", "BatchNormalization")
 
 
@@ -32,11 +34,15 @@ class Units:
         self.root: dict[ir.Value, ir.Value] = {}
         self.writer: dict[ir.Value, ir.Node] = {}
         absorbed: set[ir.Node] = set()
+        picked: set[ir.Value | None] = set()
         for node in model.graph:
+            if operator(node) in _PICK_BY_VALUE or not picked.isdisjoint(node.inputs):
+                picked.update(node.outputs)
             inputs = [required(node, index) for index in self.data_inputs(node)]
             if node in absorbed or not inputs or operator(node) in (Q, DQ, "Shape", "Size"):
                 continue
-            if refusal := MIXED_SCALES if node in mixed else _refusal(node, inputs, settings):
+            refusal = MIXED_SCALES if node in mixed else _refusal(node, inputs, settings)
+            if refusal := refusal or (_OPEN_SHAPE if node.outputs[0] in picked else None):
                 self.refusals[node] = refusal
                 continue
             clamps = _clamps_from_zero(node)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.skeleton import Skeleton
 from qwright.kernels.formats import Array
 from qwright.runtime.session import Feed
 from qwright.runtime.signature.inputs import Input, InputRole, read_inputs
@@ -26,6 +27,8 @@ class Signature:
 
     @staticmethod
     def of(model: ir.Model) -> "Signature":
+        if model.functions:  # in which a mask's use may lie
+            model = Skeleton.of(model).inlined_model()
         inputs = read_inputs(model)
         return Signature(inputs, read_outputs(model, inputs), read_padding(model, inputs))
 
@@ -47,7 +50,7 @@ class Signature:
             return None
         if (kept := sense.kept(given)) is None or kept.all():
             return None
-        return by_position(kept, has_tokens=bool(self.inputs_in(InputRole.IDS)))
+        return by_position(kept, of_pixels=bool(self.inputs_in(InputRole.IMAGE)))
 
     def kept(self, name: str, shape: tuple[int, ...], feed: Feed) -> Array | None:
         """Return where an input or output of this shape counts, or None if it does everywhere.

@@ -74,7 +74,7 @@ def read_inputs(model: ir.Model) -> dict[str, Input]:
         role, own = _named_role(value, rows[value]), uses.get(value, [])
         sense = _sense(value, role, own)
         is_float = value.dtype is not None and value.dtype.is_floating_point()
-        is_certain = any(use.is_attention for use in own) or (sense is not None and not is_float)
+        is_certain = any(use.is_attention for use in own) or not (is_float or _is_image(value))
         if is_certain and sense is not None:
             role = InputRole.MASK
         role = role or _role(value, rows[value], has_words)
@@ -96,10 +96,13 @@ def _named_role(value: ir.Value, table_rows: int | None) -> InputRole | None:
 
 
 def _sense(value: ir.Value, named: InputRole | None, uses: Sequence[Use]) -> Sense | None:
-    if not uses:
-        return Sense.ONE_KEEPS if named is InputRole.MASK else None
+    if all(use.is_constant for use in uses):
+        # Libraries agree that a 1 keeps, except in a mask "of padding".
+        is_usual = named is InputRole.MASK and not uses and "pad" not in str(value.name).lower()
+        return Sense.ONE_KEEPS if is_usual else None
     senses = {use.sense for use in uses if use.is_attention}
-    if named is InputRole.MASK or _is_per_position(value):
+    is_added = uses[0].sense is Sense.ADDITIVE and len(sizes_of(value)) > 1
+    if named is InputRole.MASK or is_added or _is_per_position(value):
         senses = senses or {use.sense for use in uses}
     return senses.pop() if len(senses) == 1 else None
 

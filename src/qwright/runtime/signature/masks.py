@@ -28,7 +28,8 @@ class Sense(enum.Enum):
         """Return True where the mask keeps a position, or None if its values are no mask's."""
         if self is Sense.ADDITIVE:
             return mask > -_SILENCES
-        return (mask != 0) == (self is Sense.ONE_KEEPS) if np.isin(mask, (0, 1)).all() else None
+        is_binary = ((mask == 0) | (mask == mask.max(initial=0))).all()
+        return (mask != 0) == (self is Sense.ONE_KEEPS) if is_binary else None
 
     def mask_for(self, kept: Array) -> Array:
         """Return the mask that keeps these positions."""
@@ -40,10 +41,11 @@ class Sense(enum.Enum):
 class Use(NamedTuple):
     sense: Sense
     is_attention: bool  # which only a mask does. Any gate may multiply, and any flag select.
+    is_constant: bool = False  # what it silences is no activation, so this can only contradict
 
 
 _PROBE = np.array([0, 1, -1e4])
-_SILENCES = 50.0  # a score this much lower gets no weight from a Softmax
+_SILENCES = 20.0  # a score this much lower gets no weight from a Softmax
 _SEVERAL = object()  # as the origin of a value that depends on more than one input
 _LARGEST_UNIFORM = 1 << 12  # elements of a constant that is read to see if they are all equal
 
@@ -154,7 +156,7 @@ class _Flow:
         other = required(node, int(known[1] is None))
         is_activation = self._origin.get(other, source) is not source
         if name == "Mul" and _is_flags(probe) and (is_activation or _is_learned_vector(other)):
-            self._note(source, probe == 0, False)
+            self._note(source, probe == 0, False, is_constant=not is_activation)
         elif name in ("Add", "Sub") and is_activation:
             if np.array_equal(probe, _PROBE) and _reaches_softmax(node.outputs[0]):
                 self._note(source, probe <= -_SILENCES, False)
@@ -187,10 +189,13 @@ class _Flow:
         probe = self._probes.get(value, {}).get(source)
         return _uniform(value) if probe is None else probe
 
-    def _note(self, source: ir.Value, hidden: Array, is_attention: bool) -> None:
+    def _note(
+        self, source: ir.Value, hidden: Array, is_attention: bool, *, is_constant: bool = False
+    ) -> None:
         zero, one, low = np.broadcast_to(hidden, 3)
         if zero != one:
-            self.uses[source].append(Use(Sense.ONE_HIDES if one else Sense.ONE_KEEPS, is_attention))
+            sense = Sense.ONE_HIDES if one else Sense.ONE_KEEPS
+            self.uses[source].append(Use(sense, is_attention, is_constant))
         elif low and not zero and _is_float(source):
             self.uses[source].append(Use(Sense.ADDITIVE, is_attention))
 

@@ -12,6 +12,7 @@ from qwright.graph.operators import DQ, MOVES_DATA, Q, attribute, operand, opera
 from qwright.graph.walk import nodes_under, reads, subgraphs
 from qwright.runtime.readers.fitting import sizes_of
 from qwright.runtime.signature.inputs import Input, InputRole
+from qwright.shapes import Shapes
 
 
 class OutputRole(enum.StrEnum):
@@ -39,7 +40,7 @@ class Head(enum.StrEnum):
 class Output:
     role: OutputRole = OutputRole.VALUES
     head: Head = Head.OTHER
-    sizes: Sequence[int | None] = ()  # as declared, with None where one is open
+    sizes: Sequence[int | None] = ()  # with None where one is open
     is_selected: bool = False  # its rows are picked by their values, as by TopK or NMS
     is_resized: bool = False  # its length is predicted
 
@@ -60,6 +61,7 @@ _LAYERS |= {"LSTM", "GRU", "RNN", "Einsum"}
 _KEEPS_MEANING = MOVES_DATA | {"Cast", "Resize", Q, DQ}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "Tanh", "Sigmoid"}
 _ARITHMETIC |= {"Round", "Floor", "Ceil", "Exp", "ReduceSum", "CumSum", "MaxPool", "Resize", Q}
+_ARITHMETIC |= {"Shape", "Size"}
 _SELECTORS = ("TopK", "NonMaxSuppression", "NonZero", "Unique", "Compress")
 _SIZE_INPUTS = {"Range": (0, 1, 2), "ConstantOfShape": (0,), "Slice": (1, 2), "Loop": (0, 1)}
 _SIZE_INPUTS |= dict.fromkeys(("Expand", "Tile", "Reshape", "Pad", "SplitToSequence"), (1,))
@@ -68,25 +70,35 @@ _SIZE_INPUTS |= dict.fromkeys(("Expand", "Tile", "Reshape", "Pad", "SplitToSeque
 def read_outputs(model: ir.Model, inputs: Mapping[str, Input]) -> dict[str, Output]:
     learned, selected, resized = _dependences(model.graph)
     rows = [one.table_rows for one in inputs.values() if one.role is InputRole.IDS]
-    has_cache = any(one.role is InputRole.CACHE for one in inputs.values())
+    caches = [one for one in inputs.values() if one.role is InputRole.CACHE]
+    shapes = Shapes(model) if not selected.isdisjoint(model.graph.outputs) else None
     outputs, has_logits = {}, False
     for value in model.graph.outputs:
         node = _last_computation(value)
         role, head = OutputRole.VALUES, _HEAD_OF.get(node.op_type if node else "", Head.OTHER)
         is_selected = value in selected and value in learned
-        if not has_logits and any(_is_token_logits(value, count, has_cache) for count in rows):
+        if not has_logits and any(_is_token_logits(value, count, bool(caches)) for count in rows):
             role, has_logits = OutputRole.TOKEN_LOGITS, True
-        elif "present" in str(value.name).lower() and has_cache:
+        elif "present" in str(value.name).lower() or _is_like(value, caches):
             role = OutputRole.CACHE
-        elif _is_labels(value, is_selected):
+        elif _is_labels(value, is_selected or head is Head.ARGMAX):
             role = OutputRole.LABELS
         elif operator(_source(value)) in ("Softmax", "Sigmoid"):
             role = OutputRole.PROBABILITIES
         if node is not None and head is Head.OTHER and _divides_by_a_root(node):
             head = Head.NORM
         sizes = sizes_of(value)
+        if is_selected and shapes and (inferred := shapes.shape(value)) is not None:
+            sizes = [size if isinstance(size, int) else None for size in inferred]
         outputs[str(value.name)] = Output(role, head, sizes, is_selected, value in resized)
     return outputs
+
+
+def _is_like(value: ir.Value, caches: Sequence[Input]) -> bool:
+    sizes = sizes_of(value)
+    return len(sizes) > 3 and any(
+        len(cache.sizes) == len(sizes) and cache.sizes[-1] == sizes[-1] for cache in caches
+    )
 
 
 def _dependences(graph: ir.Graph) -> tuple[set[ir.Value], set[ir.Value], set[ir.Value]]:
@@ -147,11 +159,11 @@ def _divides_by_a_root(node: ir.Node) -> bool:
 
 def _source(value: ir.Value) -> ir.Node | None:
     """Return the node that computes the numbers which an output holds."""
-    copies = MOVES_DATA | {"Cast", "If"}
+    copies = MOVES_DATA | {"Cast", "If", "GatherND", "GatherElements"}
     return next((node for node in _upstream(value) if operator(node) not in copies), None)
 
 
-def _is_labels(value: ir.Value, is_selected: bool) -> bool:
+def _is_labels(value: ir.Value, is_index: bool) -> bool:
     """Integers that are rounded floats, such as pixels, sound or quantized values, are amounts."""
     if not isinstance(value.type, ir.TensorType) or value.dtype is None:
         return False
@@ -159,7 +171,7 @@ def _is_labels(value: ir.Value, is_selected: bool) -> bool:
         return value.dtype in (ir.DataType.BOOL, ir.DataType.STRING)
     source = _source(value)
     is_amount = source is not None and source.op_type in _ARITHMETIC | _LAYERS
-    return is_selected or not is_amount
+    return is_index or not is_amount
 
 
 def _is_token_logits(output: ir.Value, rows: int | None, has_cache: bool) -> bool:

@@ -52,14 +52,14 @@ class Padding:
         return None
 
 
-def by_position(kept: Array, *, has_tokens: bool) -> Array | None:
+def by_position(kept: Array, *, of_pixels: bool) -> Array | None:
     """Return a mask as [batch, positions], or None if it is one of pixels."""
     if kept.ndim < 3:
         return np.atleast_2d(kept)
     if kept[0].size == max(kept.shape[1:]):
         return kept.reshape(len(kept), -1)
     # An attention mask has a row for each query. A position counts if any of them sees it.
-    return np.any(kept, axis=tuple(range(1, kept.ndim - 1))) if has_tokens else None
+    return None if of_pixels else np.any(kept, axis=tuple(range(1, kept.ndim - 1)))
 
 
 def read_padding(model: ir.Model, inputs: Mapping[str, Input]) -> dict[str, Padding]:

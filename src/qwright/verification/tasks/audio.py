@@ -9,13 +9,14 @@ import numpy as np
 
 from qwright.report import counted
 from qwright.runtime.session import Feed
-from qwright.runtime.signature import InputRole, Signature
+from qwright.runtime.signature import Head, InputRole, Signature
 from qwright.verification.alignment import aligned_spectra
 from qwright.verification.comparison import is_sound
 from qwright.verification.estimates import Estimate
 from qwright.verification.tasks.task import Evidence, Score, Task
 
 _NAMED = re.compile("audio|wav|speech|pcm", re.IGNORECASE)
+_OF_SOUND = re.compile("embed|feat|logit|prob|hidden", re.IGNORECASE)
 _INAUDIBLE = 3e-3  # of the loudest band: 50 dB
 
 
@@ -42,7 +43,8 @@ class Audio(Task):
         lengths = (feed[sound].shape[-1] for sound in signature.inputs_in(InputRole.SOUND))
         if any(0.9 < outputs[name].shape[-1] / length < 1.1 for length in lengths):
             return f"'{name}' is as long as the sound that goes in"
-        return f"the name of '{name}'" if _NAMED.search(name) else None
+        is_named = _NAMED.search(name) and not _OF_SOUND.search(name) and role.head is not Head.NORM
+        return f"the name of '{name}'" if is_named else None
 
     def scores(
         self, signature: Signature, feed: Feed, expected: Feed, found: Feed

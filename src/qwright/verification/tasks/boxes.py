@@ -8,7 +8,7 @@ import numpy as np
 
 from qwright.kernels.formats import Array
 from qwright.runtime.session import Feed
-from qwright.verification.tasks.task import Evidence
+from qwright.verification.tasks.task import Evidence, are_probabilities
 
 _SAME_OBJECT = 0.5  # the overlap from which two boxes of one class show it
 _MOST_BOXES = 300
@@ -65,8 +65,8 @@ class Layout:
     label: int | None = None  # a column
     has_objectness: bool = False  # in the first column of the scores
     has_logits: bool = False
-    has_background: bool = False  # in the last column of the scores, which a softmax gives
-    has_centres: bool = False  # and sizes, in place of corners
+    background: int | None = None  # the column of a softmax's scores that stands for no object
+    has_centres: bool | None = None  # and sizes, in place of corners. None if no box has shown it.
 
     def tables(self, outputs: Feed) -> Array:
         """Return [images, candidates, columns]."""
@@ -82,13 +82,14 @@ class Layout:
         for table in self.tables(outputs):
             boxes, scores = table[:, self.box_start :][:, :4], table[:, slice(*self.scores)]
             with np.errstate(all="ignore"):
-                if self.has_background:
-                    scores = np.exp(scores - np.logaddexp.reduce(scores, axis=1)[:, None])[:, :-1]
-                elif self.has_logits:
-                    scores = 1 / (1 + np.exp(-scores))
+                if self.has_logits:
+                    is_sigmoid = self.background is None
+                    scores = 1 / (1 + np.exp(-scores)) if is_sigmoid else _softmax(scores)
+                if self.background is not None:
+                    scores = np.delete(scores, self.background, axis=1)
                 if self.has_objectness:
                     scores = scores[:, :1] * scores[:, 1:]
-                if self.has_centres:
+                if self.has_centres or (self.has_centres is None and not _are_corners(boxes)):
                     centres, halves = boxes[:, :2], boxes[:, 2:] / 2
                     boxes = np.hstack([centres - halves, centres + halves])
             classes = scores.argmax(axis=1) if self.label is None else table[:, self.label].round()
@@ -110,7 +111,12 @@ def find_layout(evidence: Evidence) -> Layout | None:
 
 def _separate(evidence: Evidence) -> Iterator[Layout]:
     floats, labels = evidence.floats, evidence.labels
-    for name, boxes in floats.items():
+    # Four classes look like boxes too.
+    doubts = {
+        n: ("box" not in n.lower(), are_probabilities([a])) for n, a in floats.items() if a.ndim
+    }
+    for name in sorted(doubts, key=doubts.__getitem__):
+        boxes = floats[name]
         if boxes.ndim not in (2, 3) or 4 not in boxes.shape[boxes.ndim == 3 :][-boxes.ndim + 1 :]:
             continue
         is_batched, is_transposed = boxes.ndim == 3, boxes.shape[-1] != 4
@@ -145,6 +151,7 @@ def _joined(evidence: Evidence) -> Iterator[Layout]:
 
 def _with_columns(layout: Layout, rows: Array) -> Layout | None:
     """Tell from the values what each column holds."""
+    rows = rows[rows.any(axis=1)]  # zeros fill a list of a fixed length
     if not len(rows):
         return layout if len(layout.outputs) > 1 else None
     is_joined = len(layout.outputs) == 1
@@ -154,20 +161,34 @@ def _with_columns(layout: Layout, rows: Array) -> Layout | None:
         layout = replace(layout, box_start=1, scores=(6, 7), label=5)  # after the image's index
     boxes, scores = rows[:, layout.box_start :][:, :4], rows[:, slice(*layout.scores)]
     has_logits = scores.min() < 0 or scores.max() > 1
-    has_corners = (boxes[:, 2:] >= boxes[:, :2]).mean() > 0.98
+    has_corners = _are_corners(boxes)
     has_sizes = (boxes[:, 2:] >= 0).mean() > 0.98
     if (has_logits and is_joined) or not (has_corners or has_sizes):
         return None
-    is_last = scores.shape[1] > 1 and (scores.argmax(axis=1) == scores.shape[1] - 1).mean() > 0.5
     # Where a first column says if there is an object at all, the classes' scores need not be low.
     rest = np.median(scores[:, 1:].max(axis=1, initial=0))
     return replace(
         layout,
         has_logits=bool(has_logits),
-        has_background=bool(has_logits and is_last),
+        background=_background(_softmax(scores) if has_logits else scores),
         has_objectness=bool(is_joined and rest > max(0.2, 4 * np.median(scores[:, 0]))),
         has_centres=not has_corners,
     )
+
+
+def _background(probabilities: Array) -> int | None:
+    """Most candidates show nothing, so a class that most are sure of is the background."""
+    typical = np.median(probabilities, axis=0)
+    is_softmax = len(typical) > 1 and np.allclose(probabilities.sum(axis=1), 1, atol=0.05)
+    return next((end for end in (-1, 0) if is_softmax and typical[end] > 0.5), None)
+
+
+def _softmax(logits: Array) -> Array:
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+
+
+def _are_corners(boxes: Array) -> bool:
+    return bool((boxes[:, 2:] >= boxes[:, :2]).sum() >= 0.98 * 2 * len(boxes))
 
 
 def _is_whole(arrays: Sequence[Array]) -> bool:

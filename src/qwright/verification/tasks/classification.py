@@ -11,7 +11,7 @@ import numpy as np
 from qwright.kernels.formats import Array
 from qwright.report import counted
 from qwright.runtime.session import Feed
-from qwright.runtime.signature import Head, InputRole, Signature
+from qwright.runtime.signature import Head, InputRole, OutputRole, Signature
 from qwright.verification.language import compare_logits
 from qwright.verification.tasks.task import (
     KL_AS_NOISE,
@@ -64,7 +64,7 @@ class Classification(Task):
         if self.has_only_labels:
             is_top = role.head is Head.ARGMAX or (role.is_selected and not role.is_resized)
             return f"'{name}' holds the indices of the highest scores" if is_top else None
-        if role.head is Head.SOFTMAX and (name in self.probabilities or array.max() <= 0):
+        if role.head is Head.SOFTMAX and (name in self.probabilities or array.max(initial=0) <= 0):
             return f"'{name}' comes from a Softmax"
         if name in self.probabilities:
             return f"each row of '{name}' adds up to 1"
@@ -88,7 +88,11 @@ class Classification(Task):
                 top = (np.atleast_1d(x[..., 0] if is_ranked else x) for x in (a, b, kept))
                 by_output.append(list(map(_score_labels, *top)))
             else:
-                a, b = (as_logits(x, name in self.probabilities) for x in (a, b))
+                role = signature.outputs[name]
+                if role.role is OutputRole.PROBABILITIES and role.head is Head.SIGMOID:
+                    a, b = (as_logits(x, True) - as_logits(1 - x, True) for x in (a, b))
+                else:
+                    a, b = (as_logits(x, name in self.probabilities) for x in (a, b))
                 rows = (np.atleast_2d(_squeezed(x)) for x in (a, b, kept))
                 by_output.append(list(map(_score_logits, *rows)))
         for heads in zip(*by_output, strict=False):  # such as the start and the end of an answer
@@ -151,6 +155,6 @@ def _score_logits(expected: Array, found: Array, kept: Array) -> Score:
         before, after = (x[:, :1] - x[:, 1:] for x in scores)
         is_rival = np.isfinite(before)
         shifts = np.abs(after - before).sum(axis=1, where=is_rival) / is_rival.sum(axis=1)
-    margins = np.stack([before[:, 0], shifts], axis=1)[is_rival[:, 0]]
+    margins = np.stack([before[:, 0], shifts], axis=1)[is_rival[:, 0] & (before[:, 0] > 0)]
     errors = int((top[:, 0] != b.argmax(axis=1)).sum())
     return Score(errors, len(a), float(compare_logits(a, b)[0].sum()), len(a), margins.tolist())

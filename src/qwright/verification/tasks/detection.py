@@ -8,12 +8,13 @@ import numpy as np
 
 from qwright.report import counted
 from qwright.runtime.session import Feed
-from qwright.runtime.signature import InputRole, Signature
+from qwright.runtime.signature import Head, InputRole, Signature
 from qwright.verification.tasks.boxes import Boxes, Layout, find_layout
 from qwright.verification.tasks.task import Evidence, Score, Task
 
 # The scores from which users commonly keep a box.
 _CONFIDENT, _CONFIDENT_BY_SOFTMAX = 0.25, 0.5
+_ANY_SCORE = 1e-9  # after NMS. Rows with none only fill the list.
 _FEWEST_WATCHED = 4  # boxes of an image, so that one without objects has a loss too
 
 
@@ -30,16 +31,19 @@ class Detection(Task):
     def fit(cls, evidence: Evidence) -> Self | None:
         if (layout := find_layout(evidence)) is None:
             return None
-        picked = (name for name in evidence.names if evidence.signature.outputs[name].is_selected)
-        return cls(layout.outputs, tuple(picked), layout=layout)
+        roles = evidence.signature.outputs
+        picked = [n for n in evidence.names if roles[n].is_selected or roles[n].is_resized]
+        return cls(layout.outputs, (*picked, *evidence.labels), layout=layout)
 
     def clue(self, evidence: Evidence) -> str | None:
         role, names = evidence.signature.outputs[self.outputs[0]], self.outputs
         if not (evidence.reads(InputRole.IMAGE) or (role.is_selected and role.is_resized)):
             return None
+        assert self.layout is not None
+        if role.head is Head.SOFTMAX or not (self.layout.is_batched or role.is_selected):
+            return None  # four numbers for each image, and not for each object
         if len(names) > 1:
             return f"'{names[0]}' holds boxes and '{names[1]}' their scores"
-        assert self.layout is not None
         boxes = self.layout.tables(evidence.samples[0][1])[..., self.layout.box_start :][..., :4]
         is_certain = role.is_selected or boxes.max(initial=0) > 1  # or else all might be scores
         return f"'{names[0]}' holds boxes beside scores from 0 to 1" if is_certain else None
@@ -49,10 +53,11 @@ class Detection(Task):
     ) -> Iterator[Score]:
         layout, role = self.layout, signature.outputs[self.outputs[0]]
         assert layout is not None
-        threshold = _CONFIDENT_BY_SOFTMAX if layout.has_background else _CONFIDENT
-        suppresses = not (role.is_selected or layout.has_logits)  # DETR and its kin need none
+        threshold = _CONFIDENT if layout.background is None else _CONFIDENT_BY_SOFTMAX
+        is_set = layout.has_logits and layout.background != 0  # as DETR predicts, without doubles
+        suppresses = not (role.is_selected or is_set)
         for a, b in zip(layout.read(expected), layout.read(found), strict=False):
-            lowest = -np.inf if role.is_resized else threshold
+            lowest = _ANY_SCORE if role.is_resized else threshold
             kept, other = (x.confident(lowest, suppresses=suppresses) for x in (a, b))
             matched, count = kept.matches(other), (len(kept.scores) + len(other.scores)) / 2
             noise, watched = _noise(a, b, threshold, in_order=not role.is_selected)

@@ -23,7 +23,6 @@ class Embedding(Task):
     name: ClassVar[str] = "embedding"
     needs: ClassVar[str] = "a vector for each sample or each token"
     floor: ClassVar[float] = 0.99
-    sqnr_floor_db: ClassVar[float] = 15  # pooling hides the noise of single tokens
     loss_as_noise: ClassVar[float] = 2
     decibels_per_decade: ClassVar[float] = 10
 
@@ -53,7 +52,10 @@ class Embedding(Task):
     ) -> Iterator[Score]:
         name = self.outputs[0]
         kept = kept_places(signature, name, feed, expected[name])
-        for a, b, own in zip(expected[name], found[name], kept, strict=True):
+        tensors = expected[name], found[name], kept
+        if name in signature.padding and 0 in signature.padding[name].axes:  # time comes first
+            tensors = expected[name].swapaxes(0, 1), found[name].swapaxes(0, 1), kept.swapaxes(0, 1)
+        for a, b, own in zip(*tensors, strict=True):
             a, b = _pooled(a, own), _pooled(b, own)
             if 0 < (length := np.linalg.norm(a)) < np.inf:
                 with np.errstate(all="ignore"):

@@ -31,8 +31,7 @@ class Language(Task):
         ranked = [name for name, array in evidence.floats.items() if array.ndim == 3]
         if not (logits := [n for n in named if n in ranked or not evidence.samples] or ranked):
             return None
-        others = tuple(name for name in evidence.names if name != logits[0])
-        caches = others if evidence.reads(InputRole.CACHE) else ()
+        caches = tuple(signature.outputs_in(OutputRole.CACHE))
         return cls((logits[0],), caches, ids=next(iter(signature.inputs_in(InputRole.IDS)), None))
 
     def clue(self, evidence: Evidence) -> str | None:

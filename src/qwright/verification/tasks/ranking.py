@@ -43,7 +43,7 @@ class Ranking(Task):
     ) -> Iterator[Score]:
         a, b = (outputs[self.outputs[0]].astype(float) for outputs in (expected, found))
         kept = kept_places(signature, self.outputs[0], feed, a) & np.isfinite(a)
-        for x, y in zip(a[kept], b[kept], strict=True):
+        for x, y in zip(a[kept], np.nan_to_num(b[kept], posinf=0, neginf=0), strict=True):
             yield Score(0, 0, (x - y) ** 2 / (self.variance or 1), 1, (x, y))
 
     def disagreement(self, scores: Sequence[Score]) -> Estimate:

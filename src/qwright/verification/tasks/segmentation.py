@@ -23,7 +23,7 @@ from qwright.verification.tasks.task import (
 )
 
 _NAMED = re.compile("logit|mask|seg", re.IGNORECASE)
-_RARE = 1e-3  # of the pixels. A class with fewer would count as much as the others, by chance.
+_RARE = 2e-3  # of the foreground. A class with fewer pixels comes and goes by chance.
 _MOST_CLASSES = 255
 
 
@@ -92,7 +92,7 @@ class Segmentation(Task):
         table = [[[side.get(label, 0) for label in classes] for side in s.detail] for s in scores]
         wrong, right = np.moveaxis(np.array(table, float), 1, 0)
         unions = (wrong + right).sum(axis=0)
-        weights = (unions >= _RARE * unions.sum()) / unions
+        weights = (unions >= _RARE * (unions.sum() - unions.max())) / unions
         return Estimate(wrong @ weights, (wrong + right) @ weights)
 
     def summary(self, scores: Sequence[Score]) -> str:

@@ -1,5 +1,6 @@
 """`Task`: which values count, how far two models agree, and which loss a plan should lower."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
@@ -39,11 +40,11 @@ class Evidence:
     def arrays(self, name: str) -> list[Array]:
         return [outputs[name] for _, outputs in self.samples]
 
-    @property
+    @functools.cached_property
     def tensors(self) -> dict[str, Array]:
-        """The largest value of each output that is a tensor, and no cache."""
+        """Of each output that is a tensor and no cache, the value with the most numbers."""
         return {
-            name: max(arrays, key=np.size)
+            name: max(arrays, key=lambda array: np.count_nonzero(array == array))
             for name in self.names
             if self.signature.outputs[name].role is not OutputRole.CACHE
             and (arrays := self.arrays(name))
@@ -67,7 +68,7 @@ class Task:
     name: ClassVar[str] = "tensor"
     needs: ClassVar[str] = ""  # the outputs without which it does not apply
     floor: ClassVar[float | None] = None  # of the agreement
-    sqnr_floor_db: ClassVar[float | None] = 10  # of its outputs, in case the guess is wrong
+    sqnr_floor_db: ClassVar[float | None] = 15  # of its outputs, in case the guess is wrong
     loss_as_noise: ClassVar[float] = 1  # makes its loss comparable with noise over signal
     # The disagreement in dB is this times its logarithm. Flips go with the noise's amplitude.
     decibels_per_decade: ClassVar[float] = 20
@@ -133,7 +134,7 @@ def as_logits(array: Array, is_probability: bool) -> Array:
 
 def are_probabilities(arrays: Sequence[Array], axis: int = -1) -> bool:
     """Return whether the values along an axis are a distribution, in every sample."""
-    wide = [array.astype(np.float32) for array in arrays if array.size]
+    wide = [x.astype(np.float32) for x in arrays if x.size and not np.isnan(x).any()]
     return bool(wide) and all(
         array.min() >= 0 and np.allclose(array.sum(axis=axis), 1, atol=0.02) for array in wide
     )
