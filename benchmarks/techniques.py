@@ -13,10 +13,9 @@ PACKAGE = "qwright.quantization"
 WITHOUT = {  # a function to replace and its stand-in, or options
     "nothing": {},
     "error feedback": ("weights.Feedback.of", lambda *_: None),
-    "bias correction": ("weights._can_correct_bias", lambda _: False),
     "smoothing and equalization": ("candidates._smoothings", lambda *_: ()),
     "the range search": {"calibration": "minmax"},
-    "measured sensitivity": ("int8.study.output_noise", lambda *_: {}),
+    "measured sensitivity": ("int8.study.output_loss", lambda *_: {}),
 }
 
 

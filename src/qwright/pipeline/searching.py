@@ -12,12 +12,13 @@ from qwright.quantization.search.ladder import BOTH, Ladder, Rung
 from qwright.quantization.search.ranking import Ranking
 from qwright.report import SearchReport, Trial, counted, progress
 from qwright.verification.bar import Bar, Requirement
-from qwright.verification.estimates import decibels
+from qwright.verification.estimates import Estimate, decibels
 from qwright.verification.judge import Measurement
 
 _BENEFIT_DB = 2  # of the doubt, for the default plan, which no search has picked for its luck
 _REJECTED_DB = 2.0  # whatever the held-back samples show, so that they steer nothing
 _NEAR = 0.05  # of float's time or size. Between two plans so near, accuracy decides.
+_MOST_LUCK = 0.26  # of the noise: 1 dB
 _MUCH_BIGGER = 1.5
 _AS_FAST = 1.02  # of float's time, by the target's table
 
@@ -134,6 +135,8 @@ class Search:
         if not self._is_sound(outcome):
             return math.inf
         lacks = [_REJECTED_DB] * bool(self._rejections(outcome))
+        if (least := self.goal.min_sqnr) is not None and not benefit_db:
+            lacks += [_REJECTED_DB] * bool(_lowest_db(outcome.held_back, _past_luck) < least)
         for each in () if self.trials.may_only_reject else self._requirements(outcome.fitted):
             lacks.append(each.shortfall(each.cautious) - benefit_db)
             lacks += [each.shortfall(each.error.value)] * each.rejects
@@ -199,7 +202,9 @@ class Search:
             len(outcome.raised),
             outcome.nbytes,
             tried.rung.time_share,
-            min(_lowest_db(fitted, is_cautious=True), _lowest_db(outcome.held_back)),
+            min(
+                _lowest_db(fitted, lambda x: x.cautious), _lowest_db(outcome.held_back, _past_luck)
+            ),
             outcome.metric,
             self.trials.latency_of(outcome) if self.goal.is_set else None,
             self._is_good(outcome) if self.goal.has_bar or not self.goal.is_set else True,
@@ -220,11 +225,15 @@ class Search:
         return f"on new data {first.subject} perhaps {likely}, {first.side} {bound}"
 
 
-def _lowest_db(measured: Measurement | None, *, is_cautious: bool = False) -> float:
+def _lowest_db(measured: Measurement | None, noise_of: Callable[[Estimate], float]) -> float:
     if measured is None:
         return -math.inf
-    noises = [output.noise for output in measured.amounts]
-    return decibels(max((x.cautious if is_cautious else x.value for x in noises), default=0))
+    return decibels(max((noise_of(output.noise) for output in measured.amounts), default=0))
+
+
+def _past_luck(noise: Estimate) -> float:
+    """The first of several plans that just passes on a few samples has often had luck."""
+    return noise.value + min(2 * noise.standard_error, _MOST_LUCK * noise.value)
 
 
 def missed(goal: Goal, outcome: Outcome | None, nbytes: int) -> str | None:
