@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 import qwright
 from benchmarks import harness
-from qwright.targets import TARGETS, Scheme
+from qwright.targets import TARGETS, Kernel
 
 ROWS, WIDTH = 128, 768
 RNG = np.random.default_rng(0)
@@ -53,15 +53,15 @@ if __name__ == "__main__":
     figures = [
         (
             "MatMul, dynamic",
-            cpu.costs["MatMul", Scheme.DYNAMIC_INT8],
+            cpu.costs["MatMul", Kernel.DYNAMIC_INT8],
             matmul["dynamic"] / matmul["float"],
         ),
         (
             "MatMul, static",
-            cpu.costs["MatMul", Scheme.STATIC_INT8],
+            cpu.costs["MatMul", Kernel.STATIC_INT8],
             matmul["static"] / matmul["float"],
         ),
-        ("Conv, static", cpu.costs["Conv", Scheme.STATIC_INT8], conv["static"] / conv["float"]),
+        ("Conv, static", cpu.costs["Conv", Kernel.STATIC_INT8], conv["static"] / conv["float"]),
         (
             "a pass over one element",
             cpu.element_costs.scale,

@@ -1,9 +1,11 @@
 """Measuring and printing. It uses none of qwright's own measures, which are under test."""
 
+import os
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -64,9 +66,13 @@ if subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode:
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)"""
 
 
-def run_command(command):
-    """None if it fails, and then the end of its errors goes to stderr."""
-    done = subprocess.run([sys.executable, "-c", _MEASURE, *command], capture_output=True)
+def run_command(command, cache=None):
+    """Return its cost with this cache or an empty one. If it fails, print its last errors."""
+    with tempfile.TemporaryDirectory() as empty:
+        env = os.environ | {"QWRIGHT_CACHE": str(cache or empty)}
+        done = subprocess.run(
+            [sys.executable, "-c", _MEASURE, *command], capture_output=True, env=env
+        )
     if done.returncode:
         print(*done.stderr.decode(errors="replace").splitlines()[-6:], sep="\n", file=sys.stderr)
         return None

@@ -23,6 +23,7 @@ MOBILENETV3 = "timm/mobilenetv3_large_100.ra_in1k"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 NER = "dslim/bert-base-NER"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+FLAN_T5 = "google/flan-t5-small"
 DETR = "facebook/detr-resnet-50"
 
 ALL = {}
@@ -278,6 +279,14 @@ def reranker(path):
     names = (*samples.TEXT_INPUTS, "token_type_ids")
     example = {name: torch.ones(2, 9, dtype=torch.int64) for name in names}
     export(network, example, {0: "batch", 1: "sequence"}, path)
+
+
+@built_once
+def flan_t5_encoder(path):
+    from transformers import T5EncoderModel
+
+    network = T5EncoderModel.from_pretrained(FLAN_T5, attn_implementation="eager")
+    export_text_model(network, path, outputs=["last_hidden_state"])
 
 
 def chain(nodes):

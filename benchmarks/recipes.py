@@ -28,7 +28,9 @@ def run_recipe(folder, model, steps):
     recipe = folder / "recipe.toml"
     head = f"version = 1\nmodel = '{model}'\noutput = 'out/model.onnx'\n"
     recipe.write_text(head + "".join(f"[[steps]]\n{step}\n" for step in steps))
-    cost = harness.run_command([Path(sys.executable).with_name("qwright"), "run", recipe])
+    cost = harness.run_command(
+        [Path(sys.executable).with_name("qwright"), "run", recipe], os.environ["QWRIGHT_CACHE"]
+    )
     return cost or sys.exit(f"The recipe for {model} failed.")
 
 

@@ -69,6 +69,9 @@ CASES = {
         sentences(models.DISTILGPT2), 64, measures.token_kl, "KL {:.3f}", (DYNAMIC,)
     ),
     "detr": Case(scenes, 96, measures.box_f1, "box F1 {:.3f}", (DYNAMIC, STATIC)),
+    "flan_t5_encoder": Case(
+        sentences(models.FLAN_T5), 256, measures.token_sqnr, "real tokens {:.1f} dB", (DYNAMIC,)
+    ),
     "ner": Case(
         sentences(models.NER),
         1024,

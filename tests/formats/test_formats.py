@@ -1,9 +1,10 @@
-"""Recipes and reports that an earlier release wrote still open whole."""
+"""What an earlier release offered still works, and what it wrote still opens whole."""
 
 import json
 from pathlib import Path
 
 import qwright
+from tests.formats.interface import interface
 
 HERE = Path(__file__).parent
 
@@ -26,3 +27,12 @@ def test_a_recipe_of_format_1_gives_every_field_of_its_stored_report(tmp_path):
     assert len(fields(stored)) > 60 and fields(stored) <= fields(report)
     for key in ("version", "steps", "changes", "interface"):
         assert report[key] == stored[key]
+
+
+def test_every_released_function_option_rule_and_report_field_is_still_there():
+    released, now = json.loads((HERE / "interface-0.1.0.json").read_text()), interface()
+    assert len(released["qwright.quantize"]) > 25
+    for name, members in released.items():
+        assert set(members) <= set(now[name]), name
+        positional = [each for each in members if each.startswith("positional")]
+        assert now[name][: len(positional)] == positional

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import qwright
 from qwright.cli.commands import app
-from qwright.quantization.plan import matches_node
+from qwright.quantization.settings import matches
 from tests.layers import models
 from tests.layers.models import analyze, scaled
 from tests.support import run, sqnr
@@ -58,7 +58,7 @@ def test_each_pattern_matches_its_layer_alone(names, tmp_path):
         node.name = name
     nodes = list(ir.from_proto(model).graph)
     for each in analyze(model, scaled(model, w1=2), models.rows(), tmp_path).layers:
-        matched = [n.outputs[0].name for n in nodes if matches_node(re.compile(each.keep), n)]
+        matched = [n.outputs[0].name for n in nodes if matches(re.compile(each.keep), n)]
         assert matched == [each.tensor]
 
 

@@ -220,7 +220,7 @@ def test_blocked_weights(given, bits, size, is_symmetric, kept):
 def test_a_ruined_result_is_repaired_unless_verification_is_off():
     name = saved(workflow(of("OnnxBlockWiseRtnQuantization", block_size=16, bits=2)))
     report = qwright.run(name, data="d.npz").report
-    assert "under 90%" in report.search.repairs and report.verification.task.agreement >= 0.9
+    assert "under 90%" in report.search.repairs and report.verification.task.loss < 0.01
     qwright.run(name, verify=False)
     assert (operators(OUT).count("MatMulNBits"), float32_weights()) == (2, {"table"})
 

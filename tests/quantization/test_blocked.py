@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import qwright
-from qwright.quantization.blocked import weights as blocked_weights
+from qwright.quantization import layers, rounding
 from qwright.report import InputError
 from tests.support import as_proto, fired, operators, parse, random_feed, reasons, run, sqnr
 
@@ -124,7 +124,7 @@ def test_slabs_give_the_same_bytes_as_a_whole_weight(transposed, monkeypatch, tm
     )
     onnx.save(layer(body, "float[N,150] x", "float[N,70] y", weights), tmp_path / "in.onnx")
     whole = as_proto(quantize(tmp_path / "in.onnx"))
-    monkeypatch.setattr(blocked_weights, "_SLAB", 1)
+    monkeypatch.setattr(layers, "_SLAB", 1)
     assert as_proto(quantize(tmp_path / "in.onnx")) == whole
 
 
@@ -187,7 +187,7 @@ def test_a_tied_table_is_stored_once(target, bits, body):
 @targets
 @pytest.mark.parametrize("body", [f"{LOOKUP} {HEAD}", f"{HEAD} {LOOKUP}"], ids=["lookup", "head"])
 def test_a_tied_table_of_two_bits(target, body, monkeypatch):
-    monkeypatch.setattr("qwright.quantization.blocked.format.choose_widths", lambda plan, _: plan)
+    monkeypatch.setattr("qwright.quantization.quantizer.allocate", lambda *_: {})
     result = check(tied(body), with_ids(tied()), 2, target)
     assert fired(result) == {"int2-blocked": 1, "int2-blocked-table": 1}
 
@@ -276,20 +276,18 @@ def test_extreme_weights(target, bits, symmetric, dtype, tiny, huge):
     assert sqnr(weight[:, 4], found[4]) > FLOOR[bits] - 1
 
 
+def test_a_weight_that_is_not_finite_stays():
+    with pytest.raises(InputError, match="NaN or infinity"):
+        quantize(product(np.where(W > 2, np.inf, W)))
+
+
 @pytest.mark.parametrize(
-    ("model", "reason"),
-    [
-        (product(normal(16, 48)), "too small to fill a block"),
-        (product(np.where(W > 2, np.inf, W)), "NaN or infinity"),
-        (layer("y = MatMul(w, x)", "float[48,N] x", "float[64,N] y"), "second operand"),
-        (layer("y = Gather<axis=1>(w, i)", "int64[N] i", "float[64,N] y"), "looks up columns"),
-        (layer("y = MatMul(x, w)", "float[N,64] x, float[64,48] w"), "also an input"),
-    ],
-    ids=["narrow", "infinite", "left", "columns", "default"],
+    "model",
+    [product(normal(16, 48)), layer("y = Gather<axis=1>(w, i)", "int64[N] i", "float[64,N] y")],
+    ids=["narrow", "columns"],
 )
-def test_layers_that_stay(model, reason):
-    with pytest.raises(InputError, match=reason):
-        quantize(model)
+def test_a_layer_that_blocks_do_not_suit_gets_an_int8_weight(model):
+    assert fired(check(model, bits=4)) == {"int8-weight": 1}
 
 
 @pytest.mark.parametrize(
@@ -316,7 +314,7 @@ def test_options_that_conflict(options, message):
 
 def test_too_little_disk_is_found_before_any_weight_is_rounded(monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=W.size // 2))
-    monkeypatch.delattr(blocked_weights, "_nearest")
+    monkeypatch.delattr(rounding, "_round")
     with pytest.raises(InputError, match="Make room"):
         quantize(product(W), output=tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())
@@ -341,7 +339,10 @@ def test_a_weight_behind_a_cast(target, dtype, read_as):
         assert sqnr(run(model, feed)["y"], run(result, feed)["y"]) > 30
 
 
-@pytest.mark.parametrize("dtype", ["i1", "f8"])
-def test_other_casts_hide_a_weight(dtype):
-    with pytest.raises(InputError, match="no MatMul, Gemm or Gather has a constant float weight"):
-        quantize(behind_a_cast(dtype, "f4"))
+def test_a_cast_of_integers_hides_a_weight():
+    with pytest.raises(InputError, match="or other layer has a constant float weight"):
+        quantize(behind_a_cast("i1", "f4"))
+
+
+def test_a_cast_from_float64_is_folded():
+    assert len(stored(quantize(behind_a_cast("f8", "f4")))) == 1

@@ -1,4 +1,4 @@
-"""Blocked weights with data: error feedback, wider layers, and decoders as people export them."""
+"""Blocked weights with data: GPTQ, wider layers, and decoders as people export them."""
 
 import weakref
 
@@ -7,7 +7,7 @@ import pytest
 
 import qwright
 from qwright.graph import cutting
-from qwright.quantization.statistics import Moments
+from qwright.quantization.calibration.hessians import HessianSums
 from qwright.runtime.taps import Taps
 from tests.quantization.decoders import VOCABULARY, WIDTH, decoder, prompts
 from tests.support import as_proto, fired, parse, run, sqnr
@@ -101,7 +101,9 @@ def test_a_decoder(target, form, tmp_path):
     initializers = as_proto(output).graph.initializer
     tables = [t for t in initializers if VOCABULARY in t.dims and np.prod(t.dims) > 8 * VOCABULARY]
     assert len(tables) == 1
-    assert sum(fired(fitted).values()) == 10 * (1 + ("merged" in form))
+    assert sum(n for rule, n in fired(fitted).items() if "blocked" in rule) == 10 * (
+        1 + ("merged" in form)
+    )
     shapes = qwright.infer_shapes(output).report.shapes
     assert shapes.resolved == len(shapes.tensors), shapes.lost
     assert qwright.optimize(output, target=target, verify=False).report.after.nodes
@@ -185,12 +187,12 @@ def most_alive(kind, monkeypatch):
     return counts
 
 
-def test_one_parts_session_and_moments_are_alive_at_a_time(monkeypatch):
+def test_one_parts_session_and_hessians_are_alive_at_a_time(monkeypatch):
     monkeypatch.setattr(cutting, "PIECE_BYTES", 4 * WIDTH**2)
-    sessions, moments = most_alive(Taps, monkeypatch), most_alive(Moments, monkeypatch)
-    quantize(decoder(), prompts())
+    sessions, hessians = most_alive(Taps, monkeypatch), most_alive(HessianSums, monkeypatch)
+    quantize(decoder(), prompts(4))
     assert len(sessions) >= 9 and max(sessions) == 1
-    assert len(moments) == 9 and max(moments) == 1
+    assert len(hessians) >= 7 and max(hessians) == 1
 
 
 @pytest.mark.parametrize(("dtype", "to"), [("f2", "int4"), ("f4", "int4,fp16")])

@@ -4,9 +4,10 @@ import onnxruntime as ort
 import pytest
 
 import qwright
-from qwright.quantization.ranges import choose_range
-from qwright.quantization.rounding import Feedback, Grid, column_scales, round_to_nearest
-from qwright.quantization.statistics import ChannelStatistics
+from qwright.quantization.algorithms.gptq import Gptq
+from qwright.quantization.algorithms.rtn import column_scales, round_columns
+from qwright.quantization.calibration.ranges import choose_range
+from qwright.quantization.calibration.statistics import ChannelStatistics
 from tests.support import as_proto, fired, operators, parse, run, sqnr
 
 PADS = "pads = [1, 1, 1, 1]"
@@ -298,15 +299,15 @@ def test_the_same_data_gives_the_same_bytes():
 
 
 @pytest.mark.parametrize("rows", [64, 131])
-def test_feedback_beats_nearest_and_keeps_the_pair_limit(rows):
+def test_gptq_beats_nearest_and_keeps_the_pair_limit(rows):
     x, matrix = (
         normal(2000, 16) @ normal(16, rows) + normal(2000, rows, spread=0.3),
         normal(rows, 40),
     )
     scale = column_scales(matrix, 127, 128)
-    codes = Feedback.of(x.T @ x, 2, 0.01).round(matrix, 64, lambda *_: Grid(scale, -127, 127), 128)
+    codes = Gptq.of([x.T @ x], len(x), None).round_columns(matrix, scale, 127, 128)
     errors = [
-        np.square(x @ (matrix - c * scale)).sum() for c in (codes, round_to_nearest(matrix, scale))
+        np.square(x @ (matrix - c * scale)).sum() for c in (codes, round_columns(matrix, scale))
     ]
     assert errors[0] < errors[1] / 2
     assert np.abs(codes[:-1:2].astype(int) + codes[1::2]).max() <= 128

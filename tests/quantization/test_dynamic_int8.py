@@ -198,15 +198,10 @@ def test_keep(keep):
     ("model", "options", "message"),
     [
         (layer("y = Neg(x)"), {}, "no MatMul"),
-        (layer("y = MatMul(w, x)"), {}, "second operand"),
-        (layer("y = MatMul(x, w)", "float[N,64] x, float[64,48] w"), {}, "override"),
         (layer("y = MatMul(x, w)", weights={"w": W * np.inf}), {}, "infinity"),
-        (layer("y = MatMul(x, w)", weights={"w": W.astype("d")}), {}, "float64"),
-        (layer("y = MatMul(x, w)", weights={"w": W[None]}), {}, "one matrix"),
         (layer("y = MatMul(x, w)"), {"keep": "."}, "--keep matches"),
         (layer("y = MatMul(x, w)"), {"keep": "("}, "regular expression"),
         (layer("y = MatMul(x, w)"), {"to": "int9"}, "no format"),
-        (layer("y = Conv(x, w)", weights={"w": normal(2, 2, 3)}), {}, "--data"),
     ],
 )
 def test_refusals(tmp_path, model, options, message):

@@ -11,8 +11,8 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import qwright
-from qwright.pipeline.recipes import cache as caching
-from qwright.pipeline.recipes.cache import Cache, Entry, key_of
+from qwright.graph import cache as caching
+from qwright.graph.cache import Cache, Entry, key_of
 from qwright.pipeline.recipes.reuse import REUSED_NOTE
 from tests.graph.models import answer, linear, listing, store, weight
 from tests.recipes.writing import HALVE_Y, HEAD, OUT, WIDEN, cached, write

@@ -6,10 +6,12 @@ import pytest
 
 from qwright.graph import cutting
 from qwright.graph.names import Names
-from qwright.quantization.layers import find_layers
-from qwright.quantization.observe import observe, parts_of
+from qwright.quantization.calibration.cache import StatisticsCache
+from qwright.quantization.calibration.observers import Calibration, observe
+from qwright.quantization.calibration.sequential import cut_into_parts
+from qwright.quantization.operators import find_layers
 from qwright.quantization.samples import Samples
-from qwright.runtime.parts import needed_after
+from qwright.runtime.parts import Nudge, needed_after
 from tests.quantization.decoders import decoder, prompts
 from tests.support import parse, run
 
@@ -37,8 +39,7 @@ def in_parts(proto, feed, scratch, names=("y",), nudges=None):
     """The values that each named tensor took, and how many parts there were."""
     model = ir.from_proto(proto)
     Names(model)
-    layers = list(find_layers(model))
-    parts = parts_of(model, layers, scratch, names, layers if nudges else ())
+    parts = cut_into_parts(model, scratch, names, {}, nudges or ())
     taps = {part: [name for name in names if name in part.defines] for part in parts}
     later, found = needed_after(parts, taps), {name: [] for name in names}
     for part in parts:
@@ -118,21 +119,24 @@ def test_a_tensor_in_a_loop_is_taken_each_time(tmp_path):
     np.testing.assert_allclose(found["h"], [first, first @ WEIGHTS["v"]], atol=1e-5)
 
 
-def test_a_nudge_reaches_the_output(tmp_path):
-    found, _ = in_parts(chain("b = MatMul(a, v)"), X, tmp_path, nudges={"a": X["x"]})
+@pytest.mark.parametrize("place", [("a", None), ("b", 0)])
+def test_a_nudge_reaches_the_output(place, tmp_path):
+    nudges = {Nudge(*place, ir.DataType.FLOAT): X["x"]}
+    found, _ = in_parts(chain("b = MatMul(a, v)"), X, tmp_path, nudges=nudges)
     expected = (X["x"] @ WEIGHTS["u"] + X["x"]) @ WEIGHTS["v"] @ WEIGHTS["w"]
     np.testing.assert_allclose(found["y"], [expected], atol=1e-5)
 
 
 @pytest.mark.parametrize("merged", [False, True])
-def test_many_parts_give_the_same_moments_as_one(merged, tmp_path, monkeypatch):
+def test_many_parts_give_the_same_hessians_as_one(merged, tmp_path, monkeypatch):
     model = ir.from_proto(decoder(merged=merged))
     layers = [layer for layer in find_layers(model) if layer.node.op_type == "MatMul"]
     samples = Samples(prompts(2, merged=merged) + prompts(1, past=4, merged=merged))
-    many = observe(model, [], layers, samples, tmp_path)
+    calibration = Calibration.cached(model, samples, StatisticsCache(tmp_path))
+    many = observe(calibration, [], layers)
     monkeypatch.setattr(cutting, "PIECE_BYTES", 1 << 30)
-    one = observe(model, [], layers, samples, tmp_path)
+    one = observe(calibration, [], layers)
     assert set(many) == set(one) == set(layers)
     for layer in layers:
         assert many[layer].rows == one[layer].rows
-        np.testing.assert_allclose(many[layer].sums()[1], one[layer].sums()[1], atol=1e-4)
+        np.testing.assert_allclose(*(x[layer].blocks[0].numpy() for x in (many, one)), atol=1e-4)

@@ -11,7 +11,7 @@ from distributed import Client
 
 import qwright
 from qwright.quantization import cluster as cluster_module
-from qwright.quantization.workers import farm, using
+from qwright.quantization.workers import parallel_map, using
 from tests.quantization.decoders import decoder, prompts
 from tests.search.local_cluster import started
 from tests.search.models import branches, convolutions, images, rows
@@ -121,6 +121,6 @@ def test_a_worker_without_our_packages_is_named(address, monkeypatch, tmp_path):
 
 def test_jobs_keep_their_order_and_raise_their_own_errors(address):
     with using(address):
-        assert list(farm(pow, range(20), 2)) == [2**n for n in range(20)]
+        assert list(parallel_map(pow, range(20), 2)) == [2**n for n in range(20)]
         with pytest.raises(ZeroDivisionError):
-            list(farm(divmod, [1, 0], 2))
+            list(parallel_map(divmod, [1, 0], 2))

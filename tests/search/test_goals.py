@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qwright
-from qwright.quantization import weights
+from qwright.quantization import rounding
 from tests import backends
 from tests.quantization.decoders import decoder, prompts
 from tests.quantization.halves import run_truly
@@ -183,9 +183,9 @@ def test_float16_leaves_the_sensitive_stretch_in_float32():
 
 
 def test_the_search_rounds_no_weight_twice_and_tries_few_plans(monkeypatch):
-    rounded, original = [], weights._round
+    rounded, original = [], rounding._round
     monkeypatch.setattr(
-        weights, "_round", lambda k, c: rounded.append(weights._key(c[0])) or original(k, c)
+        rounding, "_round", lambda job: rounded.extend(x.key for x in job[-1]) or original(job)
     )
     result = qwright.quantize(branches(gain=1), data=DATA, min_sqnr=44)
     assert len(set(rounded)) == len(rounded) and 1 < len(result.report.search.trials) <= 5

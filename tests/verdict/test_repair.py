@@ -60,7 +60,8 @@ def test_a_default_above_its_floor_is_left_as_it_is():
     assert "16 samples cannot settle" in " ".join(result.report.notes)
 
 
-def test_the_plan_without_data_saves_a_model_from_data_that_is_unlike_its_inputs():
+def test_the_plan_without_data_saves_a_model_from_data_that_is_unlike_its_inputs(monkeypatch):
+    monkeypatch.setattr("qwright.quantization.quantizer.allocate", lambda *_: {})  # static ranges
     quiet = [{"x": rows} for rows in np.random.default_rng(1).uniform(-0.02, 0.02, (16, 64, 64))]
     real = {"x": FEATURES[100:164]}
     result = qwright.quantize(classifier(), data=quiet, eval_data=real)

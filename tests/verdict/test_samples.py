@@ -42,11 +42,9 @@ def test_poisoning_the_held_back_samples_changes_no_bit(form):
 
 
 def test_eval_data_only_judges_and_all_the_data_is_fitted_to():
-    data = rows(8)
-    plain, other = (
-        qwright.quantize(branches(), data=data, eval_data=rows(5, s)) for s in (500, 600)
-    )
-    assert as_proto(plain) == as_proto(other) != as_proto(qwright.quantize(branches(), data=data))
+    given = {"data": rows(8), "ranges": "static"}
+    plain, other = (qwright.quantize(branches(), eval_data=rows(5, s), **given) for s in (500, 600))
+    assert as_proto(plain) == as_proto(other) != as_proto(qwright.quantize(branches(), **given))
     assert plain.report.verification.samples == 5
     assert any("Calibrated on 8 samples" in note for note in plain.report.notes)
 

@@ -119,7 +119,7 @@ def test_the_default_format_is_8_bit_blocks():
     assert result.model.graph[0].attributes["accuracy_level"].value == 0
 
 
-def test_convolutions_are_pointed_to_float16():
+def test_convolutions_get_narrow_weights():
     model = parse(
         """g (float[1,64,1,32] x) => (float[1,64,1,4] y) {
         h = Conv(x, w)
@@ -127,10 +127,9 @@ def test_convolutions_are_pointed_to_float16():
     }""",
         weights={"w": normal(64, 64, 1, 1), "m": normal(32, 4)},
     )
-    assert any("--to fp16" in text for text in for_gpu(model, "int8").report.warnings)
-    assert not any("--to fp16" in text for text in for_gpu(model, "int8,fp16").report.warnings)
-    with pytest.raises(qwright.InputError, match="--to fp16"):
-        for_gpu(product("Conv", 64), "int8")
+    report = for_gpu(model, "int8").report
+    assert {change.rule for change in report.changes} == {"int8-weight", "int8-blocked"}
+    assert report.after.bytes < 0.35 * report.before.bytes and not report.warnings
 
 
 @pytest.mark.parametrize(("rows", "warns"), [(2**15, False), (2**15 + 1, True)])

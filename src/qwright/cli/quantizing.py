@@ -96,6 +96,9 @@ def quantize(
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the work over a Dask cluster.")
     ] = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Neither read nor write cached statistics.")
+    ] = False,
     no_verify: NoVerify = False,
     verify_on: VerifyOn = "cpu",
     precompile: Precompile = False,
@@ -135,6 +138,7 @@ def quantize(
                 symmetric=symmetric,
                 accuracy_level=accuracy_level,
                 cluster=cluster,
+                cache=not no_cache,
                 layers=layers or shown.wants_page,
                 verify=not no_verify,
                 verify_on=verify_on,

@@ -219,6 +219,10 @@ def _changes(report: Report, rows: int | None) -> Table:
         grid.add_row("declined", f"{len(decline.nodes):,}", text)
     if more := _more(report.declined, rows):
         grid.add_row("", "", more)
+    for weight in () if rows else report.weights_left_float:
+        grid.add_row(
+            "in float", byte_size(weight.bytes), printable(f"{weight.name}: {weight.reason}")
+        )
     return grid
 
 

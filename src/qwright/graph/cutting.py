@@ -43,15 +43,15 @@ class Cut:
         steps = list(self._flatten(self._proto.graph, ()))
         self.constants = self._stored.keys() - self._inputs.keys()
         last_read = {name: i for i, (node, _) in enumerate(steps) for name in proto_reads(node)}
-        self.pieces: list[Piece] = []
+        self.pieces = [Piece(())]  # every sample passes the first, even if that is empty
         busy_until = -1
         for index, (node, guards) in enumerate(steps):
             reads = list(proto_reads(node))
             nbytes = sum(map(self._weight_bytes, reads))
             nbytes += sum(extra_bytes.get(name, 0) for name in _defines(node))
-            piece = self.pieces[-1] if self.pieces else None
-            is_full = piece and piece.nbytes and nbytes and piece.nbytes + nbytes > PIECE_BYTES
-            if piece is None or piece.guards != guards or (is_full and index > busy_until):
+            piece = self.pieces[-1]
+            is_full = piece.nbytes and nbytes and piece.nbytes + nbytes > PIECE_BYTES
+            if piece.guards != guards or (is_full and index > busy_until):
                 self.pieces.append(piece := Piece(guards))
             piece.nodes.append(node)
             piece.nbytes += nbytes

@@ -69,6 +69,11 @@ def label(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
+def first_output(node: ir.Node) -> str:
+    """Return the name of the first output that has one, which tells a node from all others."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
 def known_names(node: ir.Node) -> Iterator[str]:
     """Users know a node by its name, its output's or its weights'."""
     weights = (value for value in node.inputs if value and value.is_initializer())

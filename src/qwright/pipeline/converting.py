@@ -1,7 +1,6 @@
-"""Lead a model through one of `quantize`'s formats: prepare, observe, plan, and edit."""
+"""Bring a model into shape for its format, and carry a plan out."""
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,39 +10,48 @@ from onnx_ir.passes.common import InlinePass
 from qwright.graph.names import Names
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.store import WeightStore
 from qwright.graph.walk import all_nodes
 from qwright.pipeline.job import Job
 from qwright.pipeline.optimizing import require_fixed_shapes, rules_for
-from qwright.quantization.blocked.format import Blocked
-from qwright.quantization.blocked.widths import choose_widths
-from qwright.quantization.half.format import Halves
-from qwright.quantization.int8.format import Int8
-from qwright.quantization.plan import Plan, make_plan, matches, matches_node, opset_needed
+from qwright.pipeline.sampling import generated_text
+from qwright.quantization import preparation
+from qwright.quantization.allocation.goal import Goal
+from qwright.quantization.allocation.ranking import Upgrades
+from qwright.quantization.calibration.cache import StatisticsCache
+from qwright.quantization.calibration.observers import Calibration
+from qwright.quantization.layerwise.eligibility import NEEDS_DATA, first_plan, opset_needed
+from qwright.quantization.layerwise.format import Layerwise
+from qwright.quantization.layerwise.offers import may_use_8_bit_blocks
+from qwright.quantization.mixed_precision.format import MixedPrecision
+from qwright.quantization.model_copy import ModelCopy
+from qwright.quantization.plan import Plan, float_bytes
+from qwright.quantization.quantizer import Format, Quantizer
 from qwright.quantization.samples import Samples
-from qwright.quantization.search.goal import Goal
-from qwright.quantization.search.ranking import Format, Raised
-from qwright.quantization.search.twin import Twin
-from qwright.quantization.settings import Settings
-from qwright.quantization.whole.format import Whole
-from qwright.quantization.whole.masks import clamp_for_static_ranges, with_padding
-from qwright.report import Change, Decline, InputError, NothingToDo, byte_size, counted, progress
+from qwright.quantization.settings import Settings, matches
+from qwright.quantization.static_qdq.format import StaticQdq
+from qwright.quantization.static_qdq.masks import clamp_for_static_ranges, with_padding
+from qwright.report import (
+    Change,
+    Decline,
+    Fidelity,
+    FloatWeight,
+    InputError,
+    NothingToDo,
+    byte_size,
+    counted,
+    progress,
+)
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import select
 from qwright.runtime.session import RunError
 from qwright.shapes import with_opset
+from qwright.verification.judge import Judge
 
-# These bring convolutions and their neighbours together and show what is constant, and tidy up.
-_BEFORE = (
-    "lift-constant",
-    "remove-identity",
-    "remove-dead-node",
-    "fold-constants",
-    "fold-batch-norm",
-    "fold-scale-or-shift",
-    "fold-pad",
-)
+# These show what is constant, bring convolutions and their neighbours together, and tidy up.
+_FOLDING = ("lift-constant", "remove-identity", "remove-dead-node", "fold-constants")
+_BEFORE = (*_FOLDING, "fold-batch-norm", "fold-scale-or-shift", "fold-pad")
 _AFTER = (
     "drop-relu-before-quantize",
     "drop-clip-before-quantize",
@@ -52,8 +60,15 @@ _AFTER = (
 )
 _BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
 _AFTER_HALVES = ("merge-casts", "remove-no-op")
+# ONNX Runtime would fuse a spelled-out norm with the Casts around it, into a mix of types that
+# has no shader. These rules get there first, from these opsets.
+_NORM_OPSETS = {"fuse-layer-norm": 17, "fuse-rms-norm": 23}
 _CAST_OPSET = 13  # for a model that has no standard operator yet
 _NO_FLOAT32 = "the model computes nothing in float32"
+_NO_LAYER = (
+    "no MatMul, Conv or other layer has a constant float weight. If the model is quantized"
+    " already, `qwright optimize` may still speed it up"
+)
 _16_BIT_OPSET = 21
 _BFLOAT16_OPSET = 22  # from which nearly every operator takes it
 _SIZED_SAMPLES = {"low": 4, "normal": 16, "high": 256}
@@ -66,12 +81,33 @@ class Conversion:
     job: Job
     settings: Settings
     samples: Samples | None
+    cache: StatisticsCache
     verify: bool
     changes: list[Change] = field(default_factory=list)
-    tidied: list[Change] = field(default_factory=list)  # by the rules that ran first
+    prepared: list[Change] = field(default_factory=list)  # by the rules that ran before and after
     declined: list[Decline] = field(default_factory=list)
+    left_float: list[FloatWeight] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def prepare(self) -> None:
+        """Make every weight a float32 or float16 constant that a layer reads directly."""
+        job, settings = self.job, self.settings
+        job.model.opset_imports.setdefault("", _CAST_OPSET)
+        feeds = (data.feeds[0] for data in (job.data, self.samples) if data and data.feeds)
+        fed = {name for feed in feeds for name in feed}
+        listed = len(job.model.graph.inputs)
+        self._apply(preparation.rules_for_weights(job.model, settings, fed))
+        if frozen := listed - len(job.model.graph.inputs):
+            self.notes.append(
+                f"The model listed {counted(frozen, 'weight')} among its inputs. The result has"
+                " constants there; --keep leaves a layer as it is."
+            )
+        if settings.integer_format and preparation.has_computed_weights(job.model):
+            self._apply(_named(_FOLDING))
+        if count := preparation.narrow_float64(job.model, settings):
+            self.prepared.append(Change("float64-to-float32", Fidelity.LOSSY, count))
+            self._apply(_named(_AFTER_HALVES))
 
     def narrow_to_fit(self, max_bytes: int) -> None:
         """Take 4 bits in place of 8, if those are too many and the other options allow it."""
@@ -80,118 +116,137 @@ class Conversion:
             narrow = replace(settings, to="int4")
         except InputError:
             return
-        wide_plan, narrow_plan = make_plan(model, settings), make_plan(model, narrow)
-        wide = self.job.summary().bytes - wide_plan.weight_bytes + wide_plan.result_bytes()
-        if wide > max_bytes and narrow_plan.result_bytes() < wide_plan.result_bytes():
+        saved, narrow_saved = (first_plan(model, each).saved_bytes() for each in (settings, narrow))
+        wide = self.job.draft(Skeleton.of(model)).size - saved
+        if wide > max_bytes and narrow_saved > saved:
             self.settings = narrow
             self.notes.append(f"int8 would take {byte_size(wide)}, so the plan starts from int4.")
 
-    def plan(self, goal: Goal) -> Format:
-        """Bring the model into shape, observe it, and make the default plan."""
+    def quantizer(self, goal: Goal) -> Quantizer:
+        """Observe the model, and make the default plan."""
+        if self.settings.target.wants_simple_graph:
+            self._simplify()
         with _calibrating():
-            if self.settings.is_whole:
-                return self._whole_units()
-            return self._integers(goal) if self.settings.integer_format else self._halves()
+            if self.settings.is_static_qdq:
+                return Quantizer(self._static_qdq(), goal)
+            form = self._layerwise() if self.settings.integer_format else self._mixed_precision()
+            return Quantizer(form, goal)
 
-    def carry_out(self, form: Format, raised: Raised, twin: Twin | None = None) -> None:
-        changes, declined = form.carry_out(raised, twin or Twin(self.job.model))
-        self.changes += changes
-        self.declined += declined
-        if isinstance(form, Halves):
-            if not (self.changes or raised):
-                raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
-            self._apply(_AFTER_HALVES)
-        elif self.settings.half:
-            with _calibrating():
-                self.carry_out(self._halves(), {})
-        elif isinstance(form, Int8) and self.samples is not None:
-            self._apply(_AFTER)
+    def carry_out(
+        self, quantizer: Quantizer, upgrades: Upgrades, copy: ModelCopy | None = None
+    ) -> None:
+        emitted = quantizer.emit(upgrades, copy or ModelCopy(self.job.model))
+        self.changes += emitted.changes
+        self.declined += emitted.declined
+        if not isinstance(quantizer.format, MixedPrecision):
+            self.left_float = emitted.left_float
+            if self.settings.half:
+                with _calibrating():
+                    self.carry_out(Quantizer(self._mixed_precision(), Goal()), {})
+            elif self.samples and not (self.settings.blocks or self.settings.is_static_qdq):
+                self._apply(_named(_AFTER))
+            return
+        if not (self.changes or upgrades):
+            raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
+        self._apply(_named(_AFTER_HALVES))
+        if not self.settings.integer_format:
+            self.left_float = emitted.left_float
+        else:  # what the integers left may have half its size now
+            stored = self.job.model.graph.initializers
+            for weight in self.left_float:
+                tensor = stored[weight.name].const_value if weight.name in stored else None
+                weight.bytes = weight.bytes if tensor is None else tensor.nbytes
 
-    def trial(self, form: Format, raised: Raised) -> Skeleton:
-        """The result of a plan. This conversion stays as it is."""
-        twin = Twin.copy_of(self.job.model)
-        other = Conversion(replace(self.job, model=twin.model), self.settings, self.samples, False)
-        other.carry_out(form, raised, twin)
-        return Skeleton.of(other.job.model)
+    def trial(self, quantizer: Quantizer, upgrades: Upgrades) -> Skeleton:
+        """Return the result of a plan. This conversion stays as it is."""
+        copy = ModelCopy.of(self.job.model)
+        job = replace(self.job, model=copy.model)
+        Conversion(job, self.settings, self.samples, self.cache, False).carry_out(
+            quantizer, upgrades, copy
+        )
+        return Skeleton.of(job.model)
 
-    def _integers(self, goal: Goal) -> Format:
+    def _layerwise(self) -> Format:
         job, settings = self.job, self.settings
         plan = self._first_plan()
         # The new weights are kept as they are made, and then copied into the draft.
-        self._prepare(2 * (choose_widths(plan) if settings.blocks else plan).result_bytes())
+        self._require_room(2 * (job.summary().bytes - plan.saved_bytes()))
         if settings.half is None:
-            self._warn_of_unused(
-                p for p in settings.keep if not any(matches(p, c.layer) for c in plan.choices)
-            )
-        if (share := plan.share_needing_data()) > 0.5:
+            self._warn_of_unused_patterns((c.node, c.layer.stored) for c in plan.choices)
+        waiting = float_bytes(c for c in plan.converted() if c.why_float == NEEDS_DATA)
+        if (share := waiting / job.summary().bytes) > 0.5:
             self.warnings.append(
-                f"Convolutions hold {share:.0%} of the weights and stay in float: they only run"
-                " faster with ranges measured on samples, so --data is the way to quantize them."
+                f"Convolutions hold {share:.0%} of the weights. They are stored as int8 but compute"
+                " in float: with --data they get integer kernels, which are faster."
             )
-        given = plan, job.model, settings, self.samples, job.scratch, self._store()
-        return Blocked(*given, widens=goal.max_bytes is None) if settings.blocks else Int8(*given)
-
-    def _whole_units(self) -> Format:
-        job, settings, samples = self.job, self.settings, self.samples
-        assert samples is not None
-        require_fixed_shapes(job.model, settings.target)
-        self._prepare(job.summary().bytes)
-        self._inline_functions("since each call needs ranges of its own")
-        self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")
-        progress("Applying the rules")
-        self.tidied += rewrite(job.model, rules_for(settings.target), settings.target).changes()
-        self._warn_of_unused_in_any_node()
-        edit = Editor(job.model, settings.target)
-        masks = clamp_for_static_ranges(edit, samples.spread(4).feeds, job.scratch)
-        samples = samples.plus(with_padding(job.signature, samples.feeds[0]))
-        form = Whole(job.model, settings, samples, masks, job.scratch, self._store())
-        if not form.plan.units.results:
-            raise _nothing_to_convert(form.plan.declines(), "node", _NO_FLOAT32)
-        return form
-
-    def _halves(self) -> Format:
-        job, settings = self.job, self.settings
-        self._inline_functions("since each call may need other types")
-        job.model.opset_imports.setdefault("", _CAST_OPSET)
-        if settings.half == ir.DataType.BFLOAT16:
-            self._raise_opset(_BFLOAT16_OPSET, "bfloat16")
-        self._warn_of_unused_in_any_node()
-        if not self.changes:  # the draft, and the copy with which it is verified
-            self._prepare(job.summary().bytes // (1 if self.verify else 2))
-        self._apply(_BEFORE_HALVES)
-        Names(job.model)
-        progress("Planning")
-        feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]).feeds if self.samples else []
-        return Halves(job.model, settings, job.signature, feeds, job.scratch)
-
-    def _store(self) -> WeightStore:
-        return WeightStore(self.job.destination and self.job.scratch)
-
-    def _prepare(self, nbytes: int) -> None:
-        """Find a full disk, and data that does not fit, before the work starts."""
-        self.job.require_room(nbytes, verify=self.verify)
-        if self.verify:
-            self.job.reference(optimized=True)
+        if not self.samples and settings.effort != "low" and may_use_8_bit_blocks(plan, settings):
+            try:
+                text = generated_text(job, verify=self.verify)
+                return Layerwise(plan, job.model, settings, text, self.cache)
+            except RunError as error:
+                self.warnings.append(f"The layers were planned without measuring them: {error}.")
+        return Layerwise(plan, job.model, settings, self.samples, self.cache)
 
     def _first_plan(self) -> Plan:
         progress("Planning")
         settings = self.settings
-        plan, is_stale = make_plan(self.job.model, settings), False
+        plan, is_stale = first_plan(self.job.model, settings), False
         if plan.converted():
             is_stale = self._raise_opset(opset_needed(plan, settings), "the integer operators")
-        if settings.has_data and not settings.blocks:
-            self._apply(_BEFORE)
+        if self.samples and self._apply(_named(_BEFORE)):
             is_stale = True
         if is_stale:
-            plan = make_plan(self.job.model, settings)
+            plan = first_plan(self.job.model, settings)
         if not plan.converted():
-            raise _nothing_to_convert(
-                plan.declines(),
-                "layer",
-                "no MatMul, Gemm or Gather has a constant float weight. If the model is quantized"
-                " already, `qwright optimize` may still speed it up",
-            )
+            raise _nothing_to_convert(plan.declines(), "layer", _NO_LAYER)
         return plan
+
+    def _static_qdq(self) -> Format:
+        job, settings, samples = self.job, self.settings, self.samples
+        assert samples is not None
+        require_fixed_shapes(job.model, settings.target)
+        self._require_room(job.summary().bytes)
+        self._inline_functions("since each call needs ranges of its own")
+        self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")
+        self._apply(rules_for(settings.target))
+        self._warn_of_unused_patterns((node, None) for node in all_nodes(job.model))
+        edit = Editor(job.model, settings.target)
+        masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
+        samples = samples.plus(with_padding(job.signature, samples.feeds[0]))
+        form = StaticQdq(Calibration.cached(job.model, samples, self.cache), settings, masks)
+        if not form.plan.converted():
+            raise _nothing_to_convert(form.plan.declines(), "node", _NO_FLOAT32)
+        return form
+
+    def _mixed_precision(self) -> Format:
+        job, settings = self.job, self.settings
+        self._inline_functions("since each call may need other types")
+        if settings.half == ir.DataType.BFLOAT16:
+            self._raise_opset(_BFLOAT16_OPSET, "bfloat16")
+        self._warn_of_unused_patterns((node, None) for node in all_nodes(job.model))
+        if not self.changes:  # the draft, and the copy with which it is verified
+            self._require_room(job.summary().bytes // (1 if self.verify else 2))
+        self._apply([rule for rule in select() if rule.name in _BEFORE_HALVES])
+        Names(job.model)
+        progress("Planning")
+        feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]).feeds if self.samples else []
+        samples = Samples(feeds, Judge(signature=job.signature))
+        return MixedPrecision(job.model, settings, samples, job.scratch)
+
+    def _simplify(self) -> None:
+        """Apply the target's rules, at an opset in which the model's norms are one node each."""
+        rules, target = rules_for(self.settings.target), self.settings.target
+        history = rewrite(self.job.model, rules, target)
+        self.prepared += history.changes()
+        needed = max((_NORM_OPSETS.get(one.rule, 0) for one in history.declines()), default=0)
+        if self._raise_opset(needed, "fused norms"):
+            self._apply(rules)
+
+    def _require_room(self, nbytes: int) -> None:
+        """Find a full disk, and data that does not fit, before the work starts."""
+        self.job.require_room(nbytes, verify=self.verify)
+        if self.verify:
+            self.job.reference(optimized=True)
 
     def _raise_opset(self, needed: int, purpose: str) -> bool:
         if (opset := opset_of(self.job.model)) < needed:
@@ -199,24 +254,32 @@ class Conversion:
             self.job.model = with_opset(self.job.model, needed)
         return opset < needed
 
-    def _apply(self, rules: Sequence[str]) -> None:
-        chosen = [rule for rule in select() if rule.name in rules]
-        rewrite(self.job.model, chosen, self.settings.target)
+    def _apply(self, rules: Sequence[Rule]) -> bool:
+        """Return whether any of them fired."""
+        if not rules:
+            return False
+        progress("Applying the rules")
+        changes = rewrite(self.job.model, rules, self.settings.target).changes()
+        self.prepared += changes
+        return bool(changes)
 
     def _inline_functions(self, why: str) -> None:
         if self.job.model.functions:
             self.job.model = InlinePass()(self.job.model).model
             self.notes.append(f"Local functions were inlined, {why}.")
 
-    def _warn_of_unused_in_any_node(self) -> None:
-        self._warn_of_unused(
-            pattern
+    def _warn_of_unused_patterns(self, places: Iterable[tuple[ir.Node, ir.Value | None]]) -> None:
+        places = list(places) if self.settings.keep else []
+        self.warnings += (
+            f"--keep '{pattern.pattern}' matches no layer."
             for pattern in self.settings.keep
-            if not any(matches_node(pattern, node) for node in all_nodes(self.job.model))
+            if not any(matches(pattern, *place) for place in places)
         )
 
-    def _warn_of_unused(self, patterns: Iterable[re.Pattern[str]]) -> None:
-        self.warnings += (f"--keep '{pattern.pattern}' matches no layer." for pattern in patterns)
+
+def _named(names: Sequence[str]) -> list[Rule]:
+    chosen = (rule for rule in select() if rule.name in names)
+    return [preparation.folding_rule() if r.name == "fold-constants" else r for r in chosen]
 
 
 @contextlib.contextmanager

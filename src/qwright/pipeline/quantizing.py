@@ -1,8 +1,10 @@
 """`quantize`: observe, plan, emit, and measure the error."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from qwright.graph.cache import Cache
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.arguments import names, pattern
@@ -11,17 +13,19 @@ from qwright.pipeline.checking import check_result
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import Job, OutputLike, start
-from qwright.pipeline.preparing import format_warnings, simplify
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import calibration_samples, divide, widen_intervals
 from qwright.pipeline.searching import Search, missed, way_out_of
 from qwright.pipeline.trials import Outcome, Trials
+from qwright.quantization.allocation.goal import Goal, Metric
+from qwright.quantization.allocation.ranking import Ranking
+from qwright.quantization.calibration.cache import StatisticsCache
+from qwright.quantization.leftovers import leftover_warnings
+from qwright.quantization.quantizer import Quantizer, SearchContext
 from qwright.quantization.samples import Samples
-from qwright.quantization.search.goal import Goal, Metric
-from qwright.quantization.search.ranking import Format, Lab, Ranking
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Fidelity, InputError, Report, SearchReport, Status
+from qwright.report import Change, Fidelity, InputError, Report, SearchReport, Status
 from qwright.runtime.data import DataLike, DataOptions
 from qwright.targets import target_named
 from qwright.verification.bar import Bar
@@ -65,6 +69,7 @@ def quantize(
     task: str | None = None,
     min_agreement: float | None = None,
     eval_data: DataLike | None = None,
+    cache: bool = True,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -95,45 +100,68 @@ def quantize(
     )
     deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
     options = DataOptions(tokenizer, preprocessor, mean, std)
+    shared = Cache.of_user() if cache and data is not None else None
     with start(model, output, data, dim, options=options, task=task) as job:
+        fitted = divide(job, job.read(eval_data, options, "--eval-data"))
         tries_plans = goal.is_set or (verify and has_data)
         samples = None
-        if (fitted := divide(job, job.read(eval_data, options, "--eval-data"))) is not None:
+        if fitted is not None:
             samples = calibration_samples(job, fitted, effort, tries_plans=tries_plans)
         if min_agreement is not None:
             _require_agreement(job)
-        conversion = Conversion(job, settings, samples, verify)
+        statistics = StatisticsCache(job.scratch, shared, outlives_scratch=output is None)
+        conversion = Conversion(job, settings, samples, statistics, verify)
+        conversion.prepare()
         if to is None and goal.max_bytes is not None:
             conversion.narrow_to_fit(goal.max_bytes)
-        conversion.warnings += format_warnings(job.model, conversion.settings)
-        if chosen.wants_simple_graph:
-            conversion.tidied += simplify(job, chosen, conversion.notes)
-        bar = Bar(
-            min_sqnr, min_agreement, metric is not None, conversion.settings.bits, not goal.is_set
-        )
+        bits = conversion.settings.bits
+        bar = Bar(min_sqnr, min_agreement, metric is not None, bits, not goal.is_set)
         with using(cluster):
-            form = conversion.plan(goal)
-            outcome, record = _search(conversion, form, goal, bar) if tries_plans else (None, None)
-            conversion.carry_out(form, outcome.raised if outcome else {})
-        del form  # and with it all that was observed
+            quantizer = conversion.quantizer(goal)
+            found = _search(conversion, quantizer, goal, bar) if tries_plans else (None, None)
+            conversion.carry_out(quantizer, found[0].upgrades if found[0] else {})
+        del quantizer  # and with it all that was observed
+        return _deliver(conversion, goal, bar, deployment, *found, layers=layers)
 
-        draft = job.draft(Skeleton.of(job.model))
-        verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
-        report = job.report("quantize", target, draft, verdict, timed=deployment.is_timed)
-        if outcome is not None and outcome.fitted is not None and job.calibration is not None:
-            widen_intervals(report.verification, outcome.fitted)
-        report.changes = conversion.changes + conversion.tidied
-        report.declined, report.search = conversion.declined, record
-        report.warnings += [*conversion.warnings, *size_warnings(job.model, draft.size, chosen)]
-        report.notes += conversion.notes
-        if layers:
-            job.add_layers(report, draft.skeleton)
-        if failure := missed(goal, outcome, draft.size):
-            report.verification.status, report.verification.failure = Status.FAILED, failure
-        way_out = _way_out(conversion.settings, goal, report)
-        decides = verify and not deployment.verifies
-        way_out = check_result(job, draft, chosen, report, decides=decides) or way_out
-        return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
+
+def _deliver(
+    conversion: Conversion,
+    goal: Goal,
+    bar: Bar,
+    deployment: Deployment,
+    outcome: Outcome | None,
+    search: SearchReport | None,
+    *,
+    layers: bool,
+) -> Result:
+    """Verify the converted model, report on it, and write it if it passes."""
+    job, target, verify = conversion.job, conversion.settings.target, conversion.verify
+    draft = job.draft(Skeleton.of(job.model))
+    verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
+    report = job.report("quantize", target.name, draft, verdict, timed=deployment.is_timed)
+    if outcome is not None and outcome.fitted is not None and job.calibration is not None:
+        widen_intervals(report.verification, outcome.fitted)
+    counts = Counter[tuple[str, Fidelity]]()
+    for change in conversion.prepared:
+        counts[change.rule, change.fidelity] += change.count
+    report.changes = conversion.changes + [Change(*kind, n) for kind, n in counts.most_common()]
+    report.declined, report.search = conversion.declined, search
+    report.weights_left_float, shared = conversion.left_float, conversion.cache.shared
+    report.warnings += [
+        *conversion.warnings,
+        *leftover_warnings(conversion.left_float, report.before.bytes, draft.size),
+        *size_warnings(job.model, draft.size, target),
+        *(shared.warnings if shared else ()),
+    ]
+    report.notes += conversion.notes
+    if layers:
+        job.add_layers(report, draft.skeleton)
+    if failure := missed(goal, outcome, draft.size):
+        report.verification.status, report.verification.failure = Status.FAILED, failure
+    way_out = _way_out(conversion.settings, goal, report)
+    decides = verify and not deployment.verifies
+    way_out = check_result(job, draft, target, report, decides=decides) or way_out
+    return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
 
 
 def _require_agreement(job: Job) -> None:
@@ -146,22 +174,21 @@ def _require_agreement(job: Job) -> None:
 
 
 def _search(
-    conversion: Conversion, form: Format, goal: Goal, bar: Bar
+    conversion: Conversion, quantizer: Quantizer, goal: Goal, bar: Bar
 ) -> tuple[Outcome | None, SearchReport | None]:
     job, warnings = conversion.job, conversion.warnings
     judging = job.reference(optimized=True)
     if not (judging.feeds and judging.names) or judging.is_meaningless:
         return None, None
-    build = functools.partial(conversion.trial, form)
+    build = functools.partial(conversion.trial, quantizer)
     trials = Trials(job, conversion.settings, goal.metric, build, warnings)
 
     def rank() -> Ranking:
         """Samples that only judge have no part in it, so generated ones may have to serve."""
         own = job.calibration or (job.run_original(None, optimized=True) if job.data else judging)
         samples = Samples(own.feeds, own.judge).spread(_RANKING_SAMPLES)
-        return form.rank(
-            Lab(samples, job.scratch, functools.partial(trials.loss_on, own), warnings)
-        )
+        loss_of = functools.partial(trials.loss_on, own)
+        return quantizer.rank(SearchContext(samples, loss_of, warnings))
 
     return Search(goal, bar, rank, trials, warnings, conversion.notes).run()
 

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from qwright.pipeline.job import Job
 from qwright.pipeline.timing import TIMED_UP_TO
 from qwright.quantization.samples import Samples
 from qwright.report import Verification, counted
 from qwright.runtime.data import Data
+from qwright.runtime.generate import with_special_tokens
 from qwright.runtime.holding_back import hold_back, overlap_warnings, spread
 from qwright.runtime.session import Feed
-from qwright.runtime.signature import Signature
+from qwright.runtime.signature import InputRole, Signature
 from qwright.verification.bad_data import BadData, blanks, non_finite_inputs
 from qwright.verification.judge import Judge, Measurement
 from qwright.verification.reference import EVIDENCE_SAMPLES
@@ -18,6 +21,7 @@ from qwright.verification.tasks import Evidence, Task, task_named
 
 _MOST_TRIED = {"low": 16, "normal": 64, "high": 256}  # by effort: the samples that a plan is run on
 _MOST_BYTES = 512 << 20  # of their outputs. Past that, more samples say nothing new.
+_TEXTS, _TEXT_SEED = 4, 1000  # other tokens than those that verification draws
 
 
 def split(data: Data, eval_data: Data | None, signature: Signature) -> tuple[Data, Data]:
@@ -75,6 +79,37 @@ def calibration_samples(job: Job, fitted: Data, effort: str, *, tries_plans: boo
     evidence = Evidence(job.signature, Judge.without_task(job.model).names)
     task = (task_named(job.task).fit(evidence) or Task()) if job.task else job.choose_task(evidence)
     return Samples(fitted.feeds, Judge.of(evidence, task))
+
+
+def generated_text(job: Job, *, verify: bool) -> Samples | None:
+    """Return random tokens for a text model, which show its outlier channels as real ones do."""
+    signature = job.signature
+    is_text = signature.inputs_in(InputRole.IDS) and not signature.inputs_in(
+        InputRole.ENCODER_STATE
+    )
+    if not is_text or job.summary().bytes > TIMED_UP_TO:
+        return None
+    is_shared = verify and job.data is None
+    found = job.reference(optimized=True) if is_shared else job.run_original(None, optimized=True)
+    if not found.feeds:
+        return None
+    first, rng = found.feeds[0], np.random.default_rng(_TEXT_SEED)
+    tables = {
+        name: signature.inputs[name].table_rows for name in signature.inputs_in(InputRole.IDS)
+    }
+    feeds = [
+        {
+            name: rng.integers(rows, size=x.shape).astype(x.dtype)
+            if (rows := tables.get(name))
+            else x
+            for name, x in first.items()
+        }
+        for _ in range(_TEXTS)
+    ]
+    return Samples(
+        [with_special_tokens(signature, feed) or feed for feed in feeds[:2]] + feeds[2:],
+        found.judge,
+    )
 
 
 def widen_intervals(record: Verification, fitted: Measurement) -> None:

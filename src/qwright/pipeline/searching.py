@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qwright.pipeline.trials import Outcome, Trials
-from qwright.quantization.search.climbing import lowest_rung
-from qwright.quantization.search.goal import Goal
-from qwright.quantization.search.ladder import BOTH, Ladder, Rung
-from qwright.quantization.search.ranking import Ranking
+from qwright.quantization.allocation.climbing import lowest_rung
+from qwright.quantization.allocation.goal import Goal
+from qwright.quantization.allocation.ladder import BOTH, Budget, Ladder, Rung
+from qwright.quantization.allocation.ranking import Ranking
 from qwright.report import SearchReport, Trial, counted, progress
 from qwright.verification.bar import Bar, Requirement
 from qwright.verification.estimates import Estimate, decibels
@@ -68,16 +68,16 @@ class Search:
     def _ladder(self, ranking: Ranking, prefer: str, default: Outcome) -> Ladder:
         """Sizes are foreseen only roughly, so the top rung is built to see that it fits."""
         if (most := self.goal.max_bytes) is None:
-            return Ladder(ranking, prefer)
-        ladder = Ladder(ranking, prefer, most - default.nbytes)
+            return Ladder(ranking, Budget(prefer))
+        ladder = Ladder(ranking, Budget(prefer, nbytes=most - default.nbytes))
         while (top := len(ladder.rungs) - 1) and (
-            excess := self.trials.size_of(ladder.raised(top)) - most
+            excess := self.trials.size_of(ladder.upgrades(top)) - most
         ) > 0:
-            ladder = Ladder(ranking, prefer, ladder.rungs[top].growth - excess)
+            ladder = Ladder(ranking, Budget(prefer, nbytes=ladder.rungs[top].growth - excess))
         return ladder
 
     def _try(self, ladder: Ladder, index: int) -> _Tried:
-        tried = _Tried(self.trials.outcome_of(ladder.raised(index)), ladder.rungs[index])
+        tried = _Tried(self.trials.outcome_of(ladder.upgrades(index)), ladder.rungs[index])
         self._tried.append(tried)
         return tried
 
@@ -96,7 +96,7 @@ class Search:
         for name, rung in sorted(ladder.alternatives.items(), key=lambda x: self._price(x[1])):
             is_near = best is None or self._price(rung, -_NEAR) < self._price(best.rung)
             if is_near and rung.growth <= room and all(t.name != name for t in self._tried):
-                outcome = self.trials.outcome_of({unit: new.option for unit, new in rung.move})
+                outcome = self.trials.outcome_of({unit: new.choices for unit, new in rung.move})
                 self._tried.append(_Tried(outcome, rung, name))
                 is_cheaper = best is None or self._price(rung, _NEAR) < self._price(best.rung)
                 if self._is_good(outcome) and (
@@ -199,7 +199,7 @@ class Search:
         outcome, fitted = tried.outcome, tried.outcome.fitted
         found = fitted.disagreement if fitted else None
         return Trial(
-            len(outcome.raised),
+            len(outcome.upgrades),
             outcome.nbytes,
             tried.rung.time_share,
             min(

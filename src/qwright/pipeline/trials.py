@@ -10,10 +10,10 @@ from typing import Any
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.job import Job
 from qwright.pipeline.timing import TIMED_UP_TO
-from qwright.quantization.search.goal import Metric
-from qwright.quantization.search.ranking import Raised
+from qwright.quantization.allocation.goal import Metric
+from qwright.quantization.allocation.ranking import Upgrades
 from qwright.quantization.settings import Settings
-from qwright.quantization.workers import farm
+from qwright.quantization.workers import parallel_map
 from qwright.report import InputError, progress
 from qwright.runtime.emulation import narrows, rounding_twin
 from qwright.runtime.portable import Portable
@@ -30,7 +30,7 @@ _RANKING_SAMPLES = 4
 class Outcome:
     """A plan that does not run has no measurement."""
 
-    raised: Raised
+    upgrades: Upgrades
     nbytes: int
     fitted: Measurement | None = None  # on the samples that the search may learn from
     held_back: Measurement | None = None  # as verification will find it
@@ -49,7 +49,7 @@ class Trials:
         job: Job,
         settings: Settings,
         metric: Metric | None,
-        build: Callable[[Raised], Skeleton],
+        build: Callable[[Upgrades], Skeleton],
         warnings: list[str],
     ) -> None:
         self._job, self._metric, self._build, self._warnings = job, metric, build, warnings
@@ -68,31 +68,31 @@ class Trials:
         """Whether all the samples come from --eval-data."""
         return self._fitted is self._held_back and self._held_back.on_data
 
-    def size_of(self, raised: Raised) -> int:
-        return self._job.draft(self._build(raised)).size
+    def size_of(self, upgrades: Upgrades) -> int:
+        return self._job.draft(self._build(upgrades)).size
 
-    def loss_on(self, reference: Reference, raised: Raised) -> float:
+    def loss_on(self, reference: Reference, upgrades: Upgrades) -> float:
         """Return a plan's loss on a few samples."""
-        with contextlib.closing(self._portable(self._build(raised))) as model:
+        with contextlib.closing(self._portable(self._build(upgrades))) as model:
             found = self._measure(model, reference.first(_RANKING_SAMPLES))
         return 1 if found is None else min(found.loss(), 1)
 
-    def outcome_of(self, raised: Raised) -> Outcome:
+    def outcome_of(self, upgrades: Upgrades) -> Outcome:
         self._count += 1
-        draft = self._job.draft(self._build(raised))
+        draft = self._job.draft(self._build(upgrades))
         progress(f"Trying plan {self._count}")
         with contextlib.closing(self._portable(draft.skeleton)) as model:
             if (fitted := self._measure(model, self._fitted)) is None:
-                return Outcome(raised, draft.size)
+                return Outcome(upgrades, draft.size)
             is_same = self._held_back is self._fitted
             held_back = fitted if is_same else self._measure(model, self._held_back)
             metric = self._users_figure(self._metric, model) if self._metric else None
-        return Outcome(raised, draft.size, fitted, held_back, metric)
+        return Outcome(upgrades, draft.size, fitted, held_back, metric)
 
     def latency_of(self, outcome: Outcome) -> float | None:
         if not self._is_timed or outcome.nbytes > TIMED_UP_TO or outcome.held_back is None:
             return None
-        draft = self._job.draft(self._build(outcome.raised))
+        draft = self._job.draft(self._build(outcome.upgrades))
         try:
             run = functools.partial(runner(draft.written()), self._held_back.feeds[0])
             return median_milliseconds([run], seconds=0.1)[0]
@@ -102,7 +102,7 @@ class Trials:
     def _measure(self, model: Portable, reference: Reference) -> Measurement | None:
         judge, samples = reference.judge, reference.samples()
         try:
-            found = farm(_compare, samples, model, judge, nbytes=4 * reference.sample_bytes)
+            found = parallel_map(_compare, samples, model, judge, nbytes=4 * reference.sample_bytes)
             return judge.measurement(list(found))
         except RunError as error:
             if (

@@ -1,193 +1,158 @@
-"""The nodes that multiply by a weight or look one up."""
+"""A layer: one weight of one node, seen as a matrix that multiplies rows."""
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import constant, constant_tensor, is_overridable
-from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
-from qwright.graph.units import weight_channel_axis
-from qwright.graph.walk import all_nodes
-from qwright.graph.weights import deferred, read_rows
+from qwright.graph.operators import DQ, attribute, operand, producer, required
+from qwright.graph.walk import first_output
+from qwright.graph.weights import read_rows
 from qwright.kernels.formats import FLOAT32, Array
+from qwright.quantization.rows import Rows
+from qwright.targets import Kernel
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
-FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+if TYPE_CHECKING:
+    from qwright.quantization.operators.spec import OpSpec
+
 SEEN_THROUGH = ("Identity", "Transpose", "Cast")  # between a stored weight and its layer
-_WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
-_WEIGHT_INPUT |= dict.fromkeys(("LSTM", "GRU", "RNN"), 1)
+ALL = slice(None)
+_SLAB = 1 << 21  # elements
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What an `OpSpec` says of one weight. Axes are those of the tensor as the node reads it."""
+
+    slot: int  # among the node's inputs
+    inner_axes: tuple[int, ...]  # which share a scale, in the order of the matrix's rows
+    kernels: tuple[Kernel, ...] = ()  # that the spec can emit. Float arithmetic needs none.
+    rows: Rows | None = None  # what it multiplies. GPTQ needs this.
+    rows_slot: int | None = 0  # the input that holds the rows, or None for the first output
+    gain: float = 1  # on the product
+    gives_output: bool = False  # the node's output is the product, but for a bias
+
+
+@dataclass(frozen=True, eq=False)
+class WeightMatrix:
+    """A stored tensor as a float32 matrix with a column for each output channel."""
+
+    tensor: ir.TensorProtocol
+    inner_axes: tuple[int, ...]
+    column_axes: tuple[int, ...]
+    dtype: ir.DataType  # in which the layer reads it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker on another machine has none of our files."""
+        tensor = ir.Tensor(self.tensor.numpy(), self.tensor.dtype)
+        return WeightMatrix, (tensor, self.inner_axes, self.column_axes, self.dtype)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.inner_axes + self.column_axes
+
+    def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        shape = self.tensor.shape.numpy()
+        return tuple(shape[axis] for axis in axes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.prod(self.sizes(self.inner_axes)), math.prod(self.sizes(self.column_axes))
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Array:
+        """Return a part of the matrix. Of one of `slabs`, no more than that is read."""
+        if len(self.axes) > 2:
+            whole = self.tensor.numpy().transpose(self.axes).reshape(self.shape)
+            return whole[rows, columns].astype(FLOAT32, copy=False)
+        first, second = (columns, rows) if self.axes[0] else (rows, columns)
+        start, stop, _ = first.indices(self.tensor.shape.numpy()[0])
+        stored = read_rows(self.tensor, start, stop)[:, second].astype(FLOAT32, copy=False)
+        return stored.transpose(self.axes)
+
+    def slabs(self, multiple: int) -> list[tuple[slice, slice]]:
+        """Return rows and columns that cut it as it is stored, at multiples of this."""
+        if len(self.axes) > 2:
+            return [(ALL, ALL)]
+        length, width = self.tensor.shape.numpy()
+        step = max(1, _SLAB // width // multiple) * multiple
+        cuts = (slice(start, start + step) for start in range(0, length, step))
+        return [(ALL, cut) if self.axes[0] else (cut, ALL) for cut in cuts]
+
+    def by_columns(self) -> Iterator[tuple[slice, Array]]:
+        """Yield a few columns at a time. Only a matrix stored by columns is never read whole."""
+        rows, columns = self.shape
+        step, whole = max(1, 2 * _SLAB // rows), None if self.axes == (1, 0) else self.read()
+        for some in (slice(start, start + step) for start in range(0, columns, step)):
+            yield some, self.read(ALL, some) if whole is None else whole[:, some]
+
+    def arranged(self, matrix: Array, axes: tuple[int, ...]) -> Array:
+        """Return an array like the matrix with the stored tensor's axes, in this order."""
+        order = [self.axes.index(axis) for axis in axes]
+        return np.ascontiguousarray(matrix.reshape(self.sizes(self.axes)).transpose(order))
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`stored` is the weight as the file holds it, behind any Identity, Transpose and Cast."""
-
     node: ir.Node
-    stored: ir.Value
-    transposed: bool  # the node reads a matrix with its two axes swapped
-    cast_to: ir.DataType | None = None  # where the node reads the other of the `FLOAT_TYPES`
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker gets the node alone, with its weight and any bias."""
-        node, arrays = self.node, [self._tensor.numpy(), constant(operand(self.node, 2))]
-        attributes = {name: given.value for name, given in node.attributes.items()}
-        return _alone, (node.op_type, attributes, arrays, self.transposed, self.cast_to)
-
-    @property
-    def weight(self) -> ir.TensorProtocol | None:
-        """In the type that the node reads."""
-        tensor, dtype = constant_tensor(self.stored), self.cast_to
-        if tensor is None or dtype is None:
-            return tensor
-        return deferred(lambda: tensor.numpy().astype(dtype.numpy()), dtype, self._shape)
-
-    @property
-    def _tensor(self) -> ir.TensorProtocol:
-        tensor = constant_tensor(self.stored)
-        assert tensor is not None
-        return tensor
+    weight: Weight
+    spec: "OpSpec" = field(compare=False)
+    stored: ir.Value = field(compare=False)  # behind any Identity, Transpose and Cast
+    order: tuple[int, ...] = field(compare=False)  # the stored axes, as the node sees them
+    matrix: WeightMatrix = field(compare=False)
+    number: int = field(compare=False)  # among the model's layers, whose names may repeat
 
     @property
     def weight_key(self) -> Hashable:
-        """Layers with equal keys can read the same codes."""
-        return self.stored, self.channel_axis, self.cast_to
+        """Layers with equal keys can read the same quantized values."""
+        return self.stored, self.matrix.axes, len(self.matrix.inner_axes), self.matrix.dtype
 
     @property
-    def output(self) -> str:
-        return str(self.node.outputs[0].name)
+    def name(self) -> str:
+        return first_output(self.node)
 
     @property
-    def channel_axis(self) -> int:
-        """The axis of the stored weight along which each index has a scale of its own."""
-        if self.node.op_type in CONVOLUTIONS:
-            return weight_channel_axis(self.node)
-        axis = attribute(self.node, "axis", 0) % 2 if self.node.op_type == "Gather" else 1
-        return axis ^ self.transposed
+    def input(self) -> ir.Value:
+        """The tensor that holds the rows."""
+        slot = self.weight.rows_slot
+        return self.node.outputs[0] if slot is None else required(self.node, slot)
 
     @property
-    def _shape(self) -> tuple[int, ...]:
-        return tuple(self._tensor.shape.numpy())
+    def bias(self) -> ir.Value | None:
+        slot = self.spec.bias_slot
+        return None if slot is None else operand(self.node, slot)
 
     @property
     def size(self) -> int:
-        return math.prod(self._shape)
-
-    @property
-    def kernel(self) -> tuple[int, ...]:
-        return self._shape[2:]
+        return int(self.matrix.tensor.size)
 
     @property
     def inner_size(self) -> int:
         """How many products make one output."""
-        return self.size // self._shape[self.channel_axis]
+        return self.matrix.shape[0]
 
     @property
-    def is_grouped(self) -> bool:
-        return bool(attribute(self.node, "group", 1) > 1)
+    def window(self) -> tuple[int, ...]:
+        """The shape of a convolution's kernel. A product has none."""
+        rows = self.weight.rows
+        return rows.window.shape if rows and rows.window else ()
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
 
     @property
     def is_depthwise(self) -> bool:
-        return self.is_grouped and self._shape[:2] == (attribute(self.node, "group"), 1)
-
-    def matrix(self) -> Array:
-        """The weight in float32, with a column for each scale.
-
-        A convolution's rows are in the order of its integer kernel, with input channels innermost.
-        """
-        weight = self._tensor.numpy().astype(FLOAT32, copy=False)
-        if not self.kernel:
-            return weight if self.channel_axis == 1 else weight.T
-        return np.moveaxis(weight, (1 - self.channel_axis, self.channel_axis), (-2, -1)).reshape(
-            self.inner_size, -1
-        )
-
-    def slab(self, start: int, stop: int) -> Array:
-        """The part of `matrix` that these rows of a stored matrix hold. No more is read."""
-        rows = read_rows(self._tensor, start, stop).astype(FLOAT32, copy=False)
-        return rows if self.channel_axis == 1 else rows.T
-
-    def stored_form(self, matrix: Array) -> Array:
-        """The inverse of `matrix`, for a convolution."""
-        split = matrix.reshape(*self.kernel, -1, matrix.shape[1])
-        return np.ascontiguousarray(
-            np.moveaxis(split, (-2, -1), (1 - self.channel_axis, self.channel_axis))
-        )
-
-    def by_input_channel(self) -> Array:
-        """The weight as [input channel, place in the window, output of that channel's group]."""
-        matrix, groups = self.matrix(), attribute(self.node, "group", 1)
-        places, outputs = math.prod(self.kernel), matrix.shape[1] // groups
-        return (
-            matrix.reshape(places, -1, groups, outputs)
-            .transpose(2, 1, 0, 3)
-            .reshape(-1, places, outputs)
-        )
+        return self.groups > 1 and self.matrix.sizes(self.order[:2]) == (self.groups, 1)
 
     @property
     def is_quantized(self) -> bool:
         return producer(self.stored, DQ) is not None
 
-
-def _alone(
-    op_type: str,
-    attributes: dict[str, Any],
-    arrays: list[Array | None],
-    transposed: bool,
-    cast_to: ir.DataType | None,
-) -> Layer:
-    weight, bias = (
-        None if array is None else ir.node("Constant", [], {"value": ir.Tensor(array)}).outputs[0]
-        for array in arrays
-    )
-    assert weight is not None
-    return Layer(ir.node(op_type, [None, weight, bias], attributes), weight, transposed, cast_to)
-
-
-def find_layers(model: ir.Model) -> Iterator[Layer]:
-    for node in all_nodes(model):
-        index = _WEIGHT_INPUT.get(operator(node))
-        if index is None:
-            continue
-        layer = _layer(node, index)
-        if node.op_type in ("MatMul", "Gemm") and not _has_weight(layer):
-            layer = _layer(node, 0)
-        if _has_weight(layer):
-            yield layer
-
-
-def is_on_the_left(layer: Layer) -> bool:
-    return layer.node.op_type in ("MatMul", "Gemm") and layer != _layer(layer.node, 1)
-
-
-def _layer(node: ir.Node, index: int) -> Layer:
-    transposed = bool(index == 1 and attribute(node, "transB", 0))
-    layer = _traced(node, required(node, index), transposed)
-    cast = producer(layer.stored, "Cast")
-    if cast is None or (to := attribute(cast, "to")) not in FLOAT_TYPES:
-        return layer
-    behind = _traced(node, required(cast), layer.transposed)
-    if behind.weight is None or behind.weight.dtype not in FLOAT_TYPES:
-        return layer
-    return behind if behind.weight.dtype == to else replace(behind, cast_to=ir.DataType(to))
-
-
-def _traced(node: ir.Node, value: ir.Value, transposed: bool) -> Layer:
-    while (step := producer(value, "Identity", "Transpose")) is not None:
-        if step.op_type == "Transpose":
-            order = list(attribute(step, "perm", (1, 0)))
-            if sorted(order) != [0, 1]:
-                break
-            transposed ^= order == [1, 0]
-        value = required(step)
-    return Layer(node, value, transposed)
-
-
-def _has_weight(layer: Layer) -> bool:
-    if (dq := producer(layer.stored, DQ)) is not None:
-        return constant_tensor(operand(dq, 0)) is not None
-    weight = layer.stored.const_value if is_overridable(layer.stored) else layer.weight
-    return weight is not None and weight.dtype.is_floating_point() and len(weight.shape) >= 2
+    def by_input_channel(self) -> Array:
+        """Return the weight as [input channel, place in the window, output of its group]."""
+        matrix, places = self.matrix.read(), math.prod(self.window)
+        split = matrix.reshape(places, -1, self.groups, matrix.shape[1] // self.groups)
+        return split.transpose(2, 1, 0, 3).reshape(-1, places, split.shape[-1])

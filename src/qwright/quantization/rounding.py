@@ -1,137 +1,184 @@
-"""Turn a float matrix into codes, so that its product with real inputs changes least."""
+"""Round the weights of a plan: by GPTQ where there is a Hessian, and otherwise to nearest."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from qwright.kernels import quantize_linear
-from qwright.kernels.formats import FLOAT32, Array
+from qwright.kernels.blocks import BlockFormat
+from qwright.kernels.execute import on_threads, thread_count
+from qwright.kernels.formats import UINT8, Array
+from qwright.quantization.algorithms import rtn
+from qwright.quantization.algorithms.gptq import Gptq
+from qwright.quantization.calibration.cache import StatisticsCache, fingerprint
+from qwright.quantization.calibration.hessians import Hessian
+from qwright.quantization.layers import ALL, Layer, WeightMatrix
+from qwright.quantization.model_copy import ModelCopy
+from qwright.quantization.plan import Choice
+from qwright.quantization.quantized_weight import QuantizedWeight, packed
+from qwright.quantization.settings import Settings
+from qwright.quantization.workers import ALL_ROOM, parallel_map
+from qwright.report import progress
 
-_CHOLESKY_BLOCK = 128
-
-
-def column_scales(matrix: Array, highest: int, pair_limit: int | None) -> Array:
-    """The finest that clip nothing.
-
-    With `pair_limit`, the codes in rows 2k and 2k + 1 add up to no more than it. Large weights are
-    rarely neighbours, so this costs far less than giving up a bit everywhere.
-    """
-    scale = _largest_magnitude(matrix) / highest
-    if pair_limit is not None and len(matrix) > 1:
-        # Rounding adds at most one half to each of the two.
-        scale = np.maximum(
-            scale, _largest_magnitude(matrix[:-1:2] + matrix[1::2]) / (pair_limit - 1)
-        )
-    # Any scale suits a channel of zeros, but a tiny one makes subnormal products, which are slow.
-    usable: Array = np.where(scale > 0, np.maximum(scale, np.finfo(FLOAT32).tiny), FLOAT32.type(1))
-    return usable
+_HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
 
 
-def _largest_magnitude(rows: Array) -> Array:
-    largest: Array = np.maximum(rows.max(axis=0), -rows.min(axis=0))
-    return largest
+@dataclass(frozen=True, eq=False)
+class _Request:
+    """One weight, for all the layers that read it in one form."""
 
-
-def round_to_nearest(matrix: Array, scale: Array) -> Array:
-    return quantize_linear(matrix, scale, dtype=np.int8)
-
-
-def bias_codes(bias: Array, step: Array) -> Array:
-    limit = np.iinfo(np.int32).max
-    codes: Array = np.clip(np.rint(bias.astype(float) / step), -limit, limit).astype(np.int32)
-    return codes
-
-
-class Grid(NamedTuple):
-    """Of some rows: each column's step, and how many steps it reaches below and above 0."""
-
-    step: Array
-    lowest: Array | int
-    highest: Array | int
+    key: str
+    matrix: WeightMatrix
+    blocks: BlockFormat | None
+    highest: int
+    pair_limit: int | None
+    row_factors: Array | None
+    column_factors: Array | None
+    least_scale: Array | float
 
 
 @dataclass(frozen=True)
-class Feedback:
-    """Round one row at a time, and let later rows make up for it where their inputs correlate.
+class _Inputs:
+    """Weights with equal inputs, such as query, key and value, share one factored Hessian."""
 
-    With the inputs' second moments as U D U', U unit upper triangular, the product's squared error
-    is least if row k first moves by the earlier errors times U[:, k]. What is left weighs D[k].
-    """
+    hessians: tuple[tuple[Hessian, bool], ...]  # each with whether that input is centred
+    blocks: BlockFormat | None
+    smoothing: str
 
-    order: Array
-    factor: Array  # U, in that order
-    importance: Array  # D
+    @property
+    def rows(self) -> int:
+        return sum(hessian.rows for hessian, _ in self.hessians)
 
-    @staticmethod
-    def of(moments: Array, together: int, damping: float) -> "Feedback | None":
-        """`together` neighbouring rows stay neighbours. `damping` is of the mean input energy."""
-        energy = np.diagonal(moments)
-        if not 0 < (mean := energy.mean()) < np.inf:
-            return None
-        order = _loudest_first(energy, together)
-        backwards = moments[np.ix_(order[::-1], order[::-1])]
-        backwards /= mean
-        backwards[np.diag_indices_from(backwards)] += damping
-        try:
-            upper = _cholesky(backwards)[::-1, ::-1]
-        except np.linalg.LinAlgError:
-            return None
-        roots = np.diagonal(upper).copy()
-        upper /= roots
-        return Feedback(order, upper, roots**2)
+    def summed(self, row_factors: Array | None) -> list[Array]:
+        each = (hessian.read(row_factors, centred=centred) for hessian, centred in self.hessians)
+        return [sum(rest, first) for first, *rest in zip(*each, strict=True)]
+
+
+class Rounder:
+    """Rounds each weight once, however many layers and plans ask for it in that form."""
+
+    def __init__(
+        self, settings: Settings, cache: StatisticsCache, hessians: Mapping[Layer, Hessian]
+    ) -> None:
+        self._settings, self._cache, self._hessians = settings, cache, hessians
+        self._done: dict[str, QuantizedWeight] = {}
 
     def round(
-        self,
-        matrix: Array,
-        batch: int,
-        grid_for: Callable[[int, Array, Array], Grid],
-        pair_limit: int | None = None,
-    ) -> Array:
-        """Whole steps from 0, as floats.
+        self, choices: Iterable[Choice], copy: ModelCopy | None = None
+    ) -> dict[Layer, QuantizedWeight]:
+        """Return each choice's weight, by its layer in the model or in this copy."""
+        readers: dict[Hashable, list[Choice]] = defaultdict(list)
+        for choice in choices:
+            readers[choice.layer.weight_key, choice.scheme.blocks].append(choice)
+        keys: dict[Layer, str] = {}
+        waiting: dict[Hashable, tuple[_Inputs, list[_Request]]] = {}
+        for sharing in readers.values():
+            inputs, request = self._inputs(sharing[0], sharing), self._request(sharing)
+            keys |= {choice.layer: request.key for choice in sharing}
+            if request.key not in self._done:
+                job = inputs if inputs.hessians else request
+                waiting.setdefault(job, (inputs, []))[1].append(request)
+        if waiting:
+            self._round_all(sorted(waiting.values(), key=lambda job: -job[1][0].matrix.tensor.size))
+        return {copy.layer(x) if copy else x: self._done[key] for x, key in keys.items()}
 
-        `grid_for` is asked once for each batch of rows. It is given the index of one of them, their
-        values once the earlier errors have moved them, and their importance.
-        """
-        wanted = matrix[self.order]
-        result, errors = np.empty_like(wanted), np.empty_like(wanted)
-        for start in range(0, len(wanted), batch):
-            rows = slice(start, start + batch)
-            moved = wanted[rows] + self.factor[:start, rows].T @ errors[:start]
-            step, lowest, highest = grid_for(self.order[start], moved, self.importance[rows])
-            codes, goal, missed = moved / step, wanted[rows] / step, errors[rows]
-            local = np.ascontiguousarray(self.factor[rows, rows].T)
-            for k, row in enumerate(codes):
-                row += local[k, :k] @ missed[:k]
-                np.rint(row, out=row)
-                if pair_limit is not None and k % 2:
-                    np.maximum(row, -pair_limit - codes[k - 1], out=row)
-                    np.minimum(row, pair_limit - codes[k - 1], out=row)
-                np.minimum(np.maximum(row, lowest), highest, out=row)
-                np.subtract(goal[k], row, out=missed[k])
-            missed *= step
-            result[self.order[rows]] = codes
-        return result
+    def _round_all(self, jobs: Sequence[tuple[_Inputs, list[_Request]]]) -> None:
+        requests = [request for _, own in jobs for request in own]
+        largest = max(4 * request.matrix.tensor.size for request in requests)
+        if all(own[0].blocks and not inputs.hessians for inputs, own in jobs):
+            largest = ALL_ROOM  # one at a time, since each is spread over the cores in slabs
+
+        def compute() -> Iterator[tuple[str, Array]]:
+            loaded = ((inputs.summed(own[0].row_factors), inputs.rows, own) for inputs, own in jobs)
+            results = (x for own in parallel_map(_round, loaded, nbytes=largest) for x in own)
+            for index, arrays in enumerate(results):
+                progress(f"Rounding weight {index + 1:,} of {len(requests):,}")
+                yield from ((str(index), array) for array in arrays)
+
+        found = self._cache.tensors(("rounded", [r.key for r in requests]), compute, lasting=True)
+        for index, request in enumerate(requests):
+            rows = request.matrix.shape[0]
+            self._done[request.key] = QuantizedWeight(request.blocks, rows, *found[str(index)])
+
+    def _inputs(self, first: Choice, sharing: Sequence[Choice]) -> _Inputs:
+        """Beside 4-bit weights, GPTQ gains too little on those of 8 bits."""
+        blocks, narrowest = first.scheme.blocks, self._settings.bits
+        fitted = sharing if narrowest == 8 or (blocks and blocks.bits < 8) else ()
+        pairs = (
+            (self._hessians.get(c.layer), c.shift is not None) for c in fitted if c.uses_hessian
+        )
+        hessians = tuple({(hessian, centred): 0 for hessian, centred in pairs if hessian})
+        hessians = tuple(x for x in hessians if x[0].widths == hessians[0][0].widths)
+        return _Inputs(hessians, blocks, fingerprint(first.row_factors()))
+
+    def _request(self, sharing: Sequence[Choice]) -> _Request:
+        """Only a weight with one reader is smoothed."""
+        settings, first, layer = self._settings, sharing[0], sharing[0].layer
+        is_multiplied = any(choice.is_integer_product for choice in sharing)
+        least_scale: Array | float = 0
+        for choice in sharing:
+            takes_bias = choice.input_params and (layer.window or settings.is_static_qdq)
+            if takes_bias and choice.input_params and (bias := choice.bias()) is not None:
+                needed = np.abs(bias) / (choice.input_params.scale * _HIGHEST_BIAS)
+                least_scale = np.maximum(least_scale, needed)
+        fields = (
+            first.scheme.blocks,
+            settings.highest_weight if is_multiplied else 127,
+            settings.target.weight_pair_limit if is_multiplied and not layer.is_depthwise else None,
+            first.row_factors(),
+            first.column_factors(),
+            least_scale,
+        )
+        hessians = [(h.name, centred) for h, centred in self._inputs(first, sharing).hessians]
+        return _Request(fingerprint(layer.number, hessians, *fields), layer.matrix, *fields)
 
 
-def _loudest_first(energy: Array, together: int) -> Array:
-    """Loud inputs go first, while many rows are left to make up for them."""
-    whole = len(energy) // together * together
-    groups = energy[:whole].reshape(-1, together)
-    within = np.argsort(-groups, kind="stable") + np.arange(0, whole, together)[:, np.newaxis]
-    ordered = within[np.argsort(-groups.sum(axis=1), kind="stable")]
-    return np.append(ordered, np.arange(whole, len(energy)))
+def scaled(matrix: Array, row_factors: Array | None, column_factors: Array | None) -> Array:
+    """Return the matrix with the factors of smoothing and equalization applied."""
+    matrix = matrix if row_factors is None else matrix * row_factors[:, np.newaxis]
+    return matrix if column_factors is None else matrix * column_factors
 
 
-def _cholesky(matrix: Array) -> Array:
-    """In place, by blocks, so that the bulk is float32 products. NumPy's works in float64."""
-    for start in range(0, len(matrix), _CHOLESKY_BLOCK):
-        stop = start + _CHOLESKY_BLOCK
-        panel = matrix[start:, start:stop]
-        panel -= matrix[start:, :start] @ matrix[start:stop, :start].T
-        corner = np.linalg.cholesky(panel[:_CHOLESKY_BLOCK])
-        panel[:_CHOLESKY_BLOCK] = corner
-        panel[_CHOLESKY_BLOCK:] = panel[_CHOLESKY_BLOCK:] @ np.linalg.inv(corner).T
-        matrix[start:stop, stop:] = 0
-    return matrix
+def _round(job: tuple[Sequence[Array], int, Sequence[_Request]]) -> list[Sequence[Array]]:
+    hessian, rows, requests = job
+    gptq = Gptq.of(hessian, rows, requests[0].blocks) if hessian else None
+    return [
+        _in_blocks(each.matrix, each.blocks, gptq) if each.blocks else _in_columns(each, gptq)
+        for each in requests
+    ]
+
+
+def _in_columns(request: _Request, gptq: Gptq | None) -> Sequence[Array]:
+    matrix = scaled(request.matrix.read(), request.row_factors, request.column_factors)
+    limits = request.highest, request.pair_limit
+    scale = np.maximum(rtn.column_scales(matrix, *limits), request.least_scale)
+    values = (
+        gptq.round_columns(matrix, scale, *limits) if gptq else rtn.round_columns(matrix, scale)
+    )
+    return values, scale
+
+
+def _in_blocks(matrix: WeightMatrix, form: BlockFormat, gptq: Gptq | None) -> Sequence[Array]:
+    """Round a slab at a time, so that no big weight is ever whole in memory."""
+    (rows, columns), dtype = matrix.shape, matrix.dtype.numpy()
+    blocks = -(-rows // form.size)
+    values = np.empty((columns, blocks, form.size * form.bits // 8), UINT8)
+    scales, zero_points = np.empty((columns, blocks), dtype), np.empty((columns, blocks), UINT8)
+
+    def put(slab: tuple[slice, slice], found: Array, scale: Array, zero_point: Array) -> None:
+        first = (slab[0].start or 0) // form.size
+        place = slab[1], slice(first, first + len(scale))
+        values[place] = packed(found.T, form.bits, form.size).reshape(values[place].shape)
+        scales[place], zero_points[place] = scale.T, zero_point.T
+
+    def to_nearest(slab: tuple[slice, slice]) -> None:
+        put(slab, *rtn.round_blocks(matrix.read(*slab), form, dtype))
+
+    if gptq is None:
+        slabs = matrix.slabs(form.size)
+        on_threads(to_nearest, slabs, min(len(slabs), thread_count(None, rows * columns)))
+    else:
+        for some, part in matrix.by_columns():
+            put((ALL, some), *gptq.round_blocks(part, form, dtype))
+    return values, scales, packed(zero_points, form.bits, 8 // form.bits)

@@ -4,7 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+import onnx_ir as ir
+
 from qwright.quantization.settings import PROBING
+from qwright.runtime.decoder import Decoder
 from qwright.runtime.holding_back import spread
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
@@ -25,7 +29,20 @@ class Samples:
         """Return up to `count` of them, evenly spaced."""
         return replace(self, feeds=[self.feeds[i] for i in spread(len(self.feeds), count)])
 
-    def affordable(self, effort: str, multiply_adds: float) -> "Samples":
-        """Return the samples for sensitivity probes, given the work of probing all of them."""
-        most, budget = PROBING[effort]
-        return self.spread(min(most, max(1, int(budget * len(self.feeds) / max(1, multiply_adds)))))
+    def for_probing(self, model: ir.Model, effort: str, multiply_adds: float) -> Sequence[Feed]:
+        """Return the samples for sensitivity probes, given the work of all probes on one.
+
+        If even one is too much, it is that with the least padding, and text is cut short.
+        """
+        limits, signature = PROBING[effort], self.judge.signature
+        if count := int(limits.multiply_adds / multiply_adds):
+            return self.spread(min(count, limits.samples)).feeds
+        decoder = Decoder.of(model, signature)
+
+        def content(feed: Feed) -> float:
+            masks = (signature.kept_positions(mask, feed) for mask in signature.masks)
+            share = min((float(kept.mean()) for kept in masks if kept is not None), default=1)
+            return share * (np.size(feed[decoder.ids]) if decoder else 1)
+
+        feed = max(self.feeds, key=content)
+        return [decoder.shortened(feed, limits.tokens) if decoder else feed]

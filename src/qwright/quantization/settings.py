@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qwright.graph.walk import known_names
 from qwright.kernels.blocks import BlockFormat
 from qwright.report import InputError, unknown_name
 from qwright.targets import Target
@@ -18,8 +20,17 @@ BLOCK_SIZE = 32
 ACTIVATIONS = ("uint8", "int8", "uint16", "int16")
 RANGES = ("static", "dynamic")
 CALIBRATIONS = ("search", "minmax", "percentile")
-# By effort: the most samples, and multiply-adds in all, with which to measure sensitivities.
-PROBING = {"low": (0, 0), "normal": (8, 3e11), "high": (32, 3e12)}
+
+
+class Probing(NamedTuple):
+    """The most with which sensitivities are measured."""
+
+    samples: int
+    multiply_adds: float  # in all
+    tokens: int  # of a language model for which one whole sample is too much
+
+
+PROBING = {"low": Probing(0, 0, 0), "normal": Probing(8, 3e11, 32), "high": Probing(32, 3e12, 128)}
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Settings:
         self._check_block_options()
         if self.activations != "uint8" and self.ranges == "dynamic":
             raise InputError("Dynamic ranges give uint8. Leave out --activations or --ranges.")
-        if self.is_whole and self.ranges == "dynamic":
+        if self.is_static_qdq and self.ranges == "dynamic":
             raise InputError(
                 f"The {self.target.name} target runs only static ranges. Leave out --ranges."
             )
@@ -136,13 +147,28 @@ class Settings:
 
     @property
     def is_static_only(self) -> bool:
-        return self.ranges == "static" or self.activations != "uint8" or self.is_whole
+        return self.ranges == "static" or self.activations != "uint8" or self.is_static_qdq
 
     @property
-    def is_whole(self) -> bool:
+    def is_static_qdq(self) -> bool:
         """Whether every tensor is quantized, and not only the inputs of layers."""
         return self.target.quantizes_every_tensor and not (self.blocks or self.half)
 
     @property
     def highest_weight(self) -> int:
         return 63 if self.reduce_range else 127
+
+    @property
+    def mixes_in_blocks(self) -> bool:
+        """Whether an int8 plan may use 8-bit MatMulNBits: no option has ruled on its integers."""
+        is_ruled = self.ranges or self.reduce_range or self.is_static_only
+        return self.target.has_block_kernels and not is_ruled
+
+    def keeps(self, node: ir.Node, weight: ir.Value | None = None) -> bool:
+        return any(matches(pattern, node, weight) for pattern in self.keep)
+
+
+def matches(pattern: re.Pattern[str], node: ir.Node, weight: ir.Value | None = None) -> bool:
+    """Return whether a pattern of --keep names a node, or a weight that it reads."""
+    names = [*known_names(node), *([weight.name or ""] if weight else [])]
+    return bool(pattern.fullmatch(node.op_type)) or any(map(pattern.search, names))

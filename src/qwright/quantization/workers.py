@@ -31,10 +31,10 @@ def using(address: str | None) -> Iterator[None]:
             _cluster.reset(token)
 
 
-def farm(
+def parallel_map(
     work: Callable[..., Outcome], jobs: Iterable[Any], *shared: Any, nbytes: int = 1
 ) -> Iterator[Outcome]:
-    """`work(*shared, job)` for each job, in order. All of these must survive pickling.
+    """Yield `work(*shared, job)` for each job, in order. All of these must survive pickling.
 
     `nbytes` is the size of the largest job, and limits how many run on this machine at once.
     """
@@ -47,8 +47,8 @@ def farm(
         yield from _in_order(cluster.executor, cluster.result, cluster.threads, _alone, sent, jobs)
 
 
-def spread(work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
-    """For jobs that cannot leave this process."""
+def on_this_machine(work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
+    """Return `work(job)` for jobs that cannot leave this process."""
     with _one_blas_thread(), ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(work, jobs))
 

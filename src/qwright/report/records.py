@@ -60,6 +60,15 @@ class Decline:
 
 
 @dataclass
+class FloatWeight:
+    """A weight that `quantize` did not make narrower."""
+
+    name: str
+    bytes: int
+    reason: str
+
+
+@dataclass
 class OutputError:
     """How far one output is from the original's, over all samples."""
 
@@ -251,6 +260,7 @@ class Report:
     precompiled: BackendRun | None = None
     search: SearchReport | None = None
     layers: LayerReport | None = None
+    weights_left_float: list[FloatWeight] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

@@ -2,25 +2,40 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from qwright.graph.cutting import Cut, Piece
 from qwright.graph.skeleton import Skeleton
+from qwright.graph.walk import proto_subgraphs
 from qwright.kernels.formats import Array
 from qwright.runtime.portable import Portable, Taken
 from qwright.runtime.session import Feed
 
-__all__ = ["Part", "Taken", "needed_after"]
+__all__ = ["Nudge", "Part", "Taken", "needed_after"]
+
+
+class Nudge(NamedTuple):
+    """A place where a run can add an array: to an input of a node, or to its first output."""
+
+    node: str  # the name of that output
+    slot: int | None
+    dtype: ir.DataType
+    shape: tuple[int, ...] | None = None  # of an input whose node needs to know it
+
+    @property
+    def name(self) -> str:
+        return f"qwright:nudge:{self.slot}:{self.node}"
 
 
 class Part:
     """A state holds what earlier parts gave on one sample. The first state is the sample itself.
 
-    A run may be asked for the tensors in `watched`. It can add an array to those in `nudged`.
+    A run may be asked for the tensors in `watched`. It can add arrays at the `nudges`.
     """
 
     def __init__(
@@ -28,15 +43,19 @@ class Part:
         piece: Piece,
         cut: Cut,
         watched: Collection[str],
-        nudged: Mapping[str, ir.DataType],
+        nudges: Iterable[Nudge],
         scratch: Path,
     ) -> None:
         self.defines, self.nbytes = piece.defines, piece.nbytes
         self._reads, self._guards, self._constants = piece.reads, piece.guards, cut.constants
-        self.nudged = {name: dtype for name, dtype in nudged.items() if name in piece.outputs}
+        self.nudges = list(dict.fromkeys(x for x in nudges if x.node in piece.defines))
         watched = [name for name in watched if self.computes(name)]
         proto = cut.model_of(piece, watched)
-        _add_nudges(proto.graph, self.nudged)
+        _add_nudges(proto.graph, self.nudges)
+        proto.graph.input.extend(
+            helper.make_tensor_value_info(x.name, x.dtype, None) for x in self.nudges
+        )
+        self._zeros = {nudge.name: np.zeros((), nudge.dtype.numpy()) for nudge in self.nudges}
         self._model = Portable(Skeleton(proto, cut.weights), scratch, watched)
 
     def computes(self, name: str) -> bool:
@@ -47,23 +66,25 @@ class Part:
         reads = self._reads if self._must_run(later, taps) else ()
         return {*later, *taps, *reads, *(condition for condition, _ in self._guards)}
 
+    def runs_on(self, state: Feed) -> bool:
+        """Return whether a sample takes the branch that the part lies in, if any."""
+        return all(bool(np.all(state[name])) == wanted for name, wanted in self._guards)
+
     def run(
         self,
         state: Feed,
         later: Collection[str],
         taps: Collection[str],
-        nudges: Mapping[str, Array] | None = None,
+        nudges: Mapping[Nudge, Array] | None = None,
     ) -> tuple[Feed, Taken]:
         """The next state, and the values of `taps`."""
         taken: Taken = {}
-        if all(bool(np.all(state[name])) == wanted for name, wanted in self._guards):
+        if self.runs_on(state):
             taken = {name: [state[name]] for name in taps if name in state and state[name].size}
             if self._must_run(later, taps):
-                added = {
-                    _nudge(name): np.asarray((nudges or {}).get(name, 0), dtype.numpy())
-                    for name, dtype in self.nudged.items()
-                }
-                found, inner = self._model.run({**state, **added})
+                given = (nudges or {}).items()
+                added = {x.name: np.asarray(a, x.dtype.numpy(), order="C") for x, a in given}
+                found, inner = self._model.run({**state, **self._zeros, **added})
                 state, taken = {**state, **found}, taken | inner
         kept = {name: value for name, value in state.items() if name in later}
         return kept, {name: taken.get(name, []) for name in taps}
@@ -75,17 +96,28 @@ class Part:
         return not self.defines.isdisjoint(later) or any(map(self.computes, taps))
 
 
-def _add_nudges(graph: onnx.GraphProto, nudged: Mapping[str, ir.DataType]) -> None:
-    for index, node in reversed(list(enumerate(graph.node))):
-        if node.output and (name := node.output[0]) in nudged:
-            node.output[0] = f"{_nudge(name)}:before"
-            add = helper.make_node("Add", [node.output[0], _nudge(name)], [name])
-            graph.node.insert(index + 1, add)
-            graph.input.append(helper.make_tensor_value_info(_nudge(name), nudged[name], None))
-
-
-def _nudge(name: str) -> str:
-    return f"qwright:nudge:{name}"
+def _add_nudges(graph: onnx.GraphProto, nudges: Sequence[Nudge]) -> None:
+    by_node: dict[str, list[Nudge]] = {}
+    for nudge in sorted(nudges, key=lambda nudge: nudge.slot is not None):
+        by_node.setdefault(nudge.node, []).append(nudge)
+    for index, node in reversed(list(enumerate(graph.node)) if nudges else []):
+        for body in proto_subgraphs(node):
+            _add_nudges(body, nudges)
+        for nudge in by_node.get(next(filter(None, node.output), ""), ()):
+            between, shape = f"{nudge.name}:between", f"{nudge.name}:shape"
+            if nudge.slot is None:
+                node.output[0] = between
+                graph.node.insert(
+                    index + 1, helper.make_node("Add", [between, nudge.name], [nudge.node])
+                )
+                continue
+            added = [helper.make_node("Add", [node.input[nudge.slot], nudge.name], [between])]
+            if nudge.shape is not None:
+                graph.initializer.append(numpy_helper.from_array(np.array(nudge.shape), shape))
+                added.append(helper.make_node("Reshape", [between, shape], [f"{between}:shaped"]))
+            node.input[nudge.slot] = added[-1].output[0]
+            for new in reversed(added):
+                graph.node.insert(index, new)
 
 
 def needed_after(parts: Sequence[Part], taps: Mapping[Part, Iterable[str]]) -> dict[Part, set[str]]:

@@ -1,13 +1,13 @@
 """What each target runs and what that costs, as tables."""
 
 from qwright.report import unknown_name
-from qwright.targets.costs import Scheme
+from qwright.targets.costs import Kernel
 from qwright.targets.cpu import CPU, ONNX
 from qwright.targets.qnn import QNN
 from qwright.targets.target import Target
 from qwright.targets.webgpu import WEBGPU
 
-__all__ = ["TARGETS", "Scheme", "Target", "target_named"]
+__all__ = ["TARGETS", "Kernel", "Target", "target_named"]
 
 TARGETS = {target.name: target for target in (ONNX, CPU, QNN, WEBGPU)}
 

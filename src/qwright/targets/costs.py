@@ -4,13 +4,13 @@ import enum
 from dataclasses import dataclass
 
 
-class Scheme(enum.StrEnum):
-    """A way to run one operator. Each value names the change in a report."""
+class Kernel(enum.StrEnum):
+    """How a layer computes. With its weight's bits, each value names the change in a report."""
 
-    DYNAMIC_INT8 = "int8-dynamic"  # int8 weights; the input's range is found at run time
-    STATIC_INT8 = "int8-static"  # int8 weights; the input's range was measured on samples
-    INT8_WEIGHT = "int8-weight"  # the weight is stored as int8, and the layer computes in float
-    INT8_TABLE = "int8-table"  # an int8 table, of which only the rows read are dequantized
+    DYNAMIC_INT8 = "dynamic"  # integers; the input's range is found at run time
+    STATIC_INT8 = "static"  # integers; the input's range was measured on samples
+    FLOAT = "weight"  # the weight is only stored narrow, and is dequantized as the model loads
+    INT8_TABLE = "table"  # a lookup, of which only the rows read are dequantized
     BLOCKED = "blocked"  # a scale for each block of the weight; the input stays in float
     BLOCKED_TABLE = "blocked-table"
 

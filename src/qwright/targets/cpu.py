@@ -1,6 +1,6 @@
 """Any runtime that follows the standard, and ONNX Runtime on a CPU."""
 
-from qwright.targets.costs import Scheme
+from qwright.targets.costs import Kernel
 from qwright.targets.rows import (
     OPTIMIZE,
     OUTPUT,
@@ -19,16 +19,12 @@ from qwright.targets.target import Target
 
 # Between x86 with VNNI and x86 without. `benchmarks/costs.py` measures them on the machine at hand.
 _COSTS = {
-    **{
-        (name, s): 0.45
-        for name in ("MatMul", "Gemm")
-        for s in (Scheme.DYNAMIC_INT8, Scheme.STATIC_INT8)
-    },
-    **{(name, Scheme.INT8_WEIGHT): 1.0 for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")},
-    ("Conv", Scheme.STATIC_INT8): 0.45,
-    ("Gather", Scheme.INT8_TABLE): 1.0,
-    **{(name, Scheme.BLOCKED): 0.8 for name in ("MatMul", "Gemm")},
-    ("Gather", Scheme.BLOCKED_TABLE): 1.0,
+    ("MatMul", Kernel.DYNAMIC_INT8): 0.45,
+    ("MatMul", Kernel.STATIC_INT8): 0.45,
+    ("Conv", Kernel.STATIC_INT8): 0.45,
+    ("Gather", Kernel.INT8_TABLE): 1.0,
+    ("MatMul", Kernel.BLOCKED): 0.8,
+    ("Gather", Kernel.BLOCKED_TABLE): 1.0,
 }
 
 _UNIT = matches("unit").among(True)
@@ -100,7 +96,7 @@ ONNX = Target(
 CPU = Target(
     "cpu",
     "onnxruntime 1.32",
-    _COSTS,
+    _COSTS | {("Attention", Kernel.DYNAMIC_INT8): 0.45, ("LSTM", Kernel.DYNAMIC_INT8): 0.55},
     wants_unsigned_activations=True,
     wants_node_units=True,
     weight_pair_limit=128,

@@ -3,7 +3,7 @@
 An operator or a form that no test has seen on the NPU has no row, and so counts as a fallback.
 """
 
-from qwright.targets.costs import Scheme
+from qwright.targets.costs import Kernel
 from qwright.targets.qnn_limits import (
     CAST,
     COMPUTED_CODES,
@@ -191,12 +191,9 @@ QNN = Target(
     "onnxruntime-qnn 2.7",
     # Not measured, since the simulator keeps no time. They only say which schemes it runs.
     {
-        **{
-            (name, scheme): cost
-            for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")
-            for scheme, cost in ((Scheme.STATIC_INT8, 0.45), (Scheme.INT8_WEIGHT, 1.0))
-        },
-        ("Gather", Scheme.INT8_TABLE): 1.0,
+        ("MatMul", Kernel.STATIC_INT8): 0.45,
+        ("Conv", Kernel.STATIC_INT8): 0.45,
+        ("Gather", Kernel.INT8_TABLE): 1.0,
     },
     wants_node_units=True,
     operators=_ELEMENTWISE | _LAYERS | _POOLS_AND_REDUCTIONS | _MOVES | _OUTSIDE_UNITS,

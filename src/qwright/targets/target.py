@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from qwright.targets.costs import ElementCosts, Scheme
+from qwright.targets.costs import ElementCosts, Kernel
 from qwright.targets.rows import Limit, Row
 
 
@@ -11,8 +11,8 @@ from qwright.targets.rows import Limit, Row
 class Target:
     name: str
     checked_against: str
-    # The time that an operator takes in each scheme that runs, as a share of its time in float.
-    costs: Mapping[tuple[str, Scheme], float]
+    # The time that an operator takes with each kernel that runs, as a share of its time in float.
+    costs: Mapping[tuple[str, Kernel], float]
     element_costs: ElementCosts = field(default_factory=ElementCosts)
     # Integer kernels take uint8 activations; int8 ones leave an operator in float.
     wants_unsigned_activations: bool = False
@@ -52,8 +52,8 @@ class Target:
     # GatherBlockQuantized refuses 4-bit zero points that end in the middle of a byte.
     wants_whole_zero_point_bytes: bool = False
 
-    def runs_faster(self, operator: str, scheme: Scheme) -> bool:
-        return self.costs.get((operator, scheme), float("inf")) <= 1
+    def runs_faster(self, operator: str, kernel: Kernel) -> bool:
+        return self.costs.get((operator, kernel), float("inf")) <= 1
 
     def takes(self, operator: str, dtype: str) -> bool:
         """Whether it runs the operator on plain tensors of this type."""

@@ -1,6 +1,6 @@
 """ONNX Runtime's WebGPU provider, in a browser or native."""
 
-from qwright.targets.costs import Scheme
+from qwright.targets.costs import Kernel
 from qwright.targets.rows import (
     OUTPUT,
     Condition,
@@ -84,8 +84,8 @@ WEBGPU = Target(
     "onnxruntime-ep-webgpu 0.4",
     # Not measured, since a software adapter's times mean nothing. They only say what it runs.
     {
-        **{(name, Scheme.BLOCKED): 1.0 for name in ("MatMul", "Gemm")},
-        ("Gather", Scheme.BLOCKED_TABLE): 1.0,
+        ("MatMul", Kernel.BLOCKED): 1.0,
+        ("Gather", Kernel.BLOCKED_TABLE): 1.0,
     },
     has_block_kernels=True,
     accuracy_level=0,

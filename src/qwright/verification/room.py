@@ -13,13 +13,16 @@ from qwright.runtime.session import Feed
 from qwright.runtime.sizes import dims_of
 
 
-def require_room(scratch: Path, *, result: int = 0, outputs: int = 0, spent: int = 0) -> None:
+def require_room(
+    scratch: Path, *, result: int = 0, outputs: int = 0, spent: int = 0, statistics: int = 0
+) -> None:
     """In bytes. Of the `outputs`, `spent` are on the disk already."""
     free = shutil.disk_usage(scratch).free + spent
-    if result + outputs <= free:
+    if result + outputs + statistics <= free:
         return
     needs = [f"{byte_size(result)} for the result"] * bool(result)
     needs += [f"{byte_size(outputs)} for the original's outputs on the samples"] * bool(outputs)
+    needs += [f"{byte_size(statistics)} for the layers' Hessians"] * bool(statistics)
     raise InputError(
         f"The disk of {scratch.parent} has {byte_size(free)} free, and the work needs"
         f" {' and '.join(needs)}. Make room{' or give fewer samples' * bool(outputs)}."

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qwright.graph.boundary import Boundary, across
+from qwright.graph.cache import Cache, Entry, key_of
+from qwright.graph.digests import digest_of_bytes
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.job import Job
 from qwright.pipeline.recipes.boundaries import Crossing, crossings, dump_boundary, load_boundary
-from qwright.pipeline.recipes.cache import Cache, Entry, key_of
-from qwright.pipeline.recipes.digests import digest_of_bytes
 from qwright.pipeline.recipes.reports import dump_report, load_report
 from qwright.pipeline.recipes.snapshots import digest_of_model, freeze, thaw
 from qwright.pipeline.recipes.steps import Step
@@ -101,7 +101,8 @@ class Chain:
         repairs, task = self._judging(step)
         try:
             model, samples = state.model.model(), self._samples(state)
-            return step.call(model, output, *samples, verify=verify or repairs, task=task)
+            verify, cache = verify or repairs, self.cache is not None
+            return step.call(model, output, *samples, verify=verify, task=task, cache=cache)
         except VerificationError as error:
             raise VerificationError(f"In {step}: {error}", error.report) from error
 

@@ -1,12 +1,12 @@
 """Take a recipe's steps, and deliver what comes of them."""
 
+from qwright.graph.cache import Cache
 from qwright.graph.encode import SidecarLayout
 from qwright.graph.load import open_model
 from qwright.graph.save import Draft, check_destination
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.job import start
-from qwright.pipeline.recipes.cache import Cache
 from qwright.pipeline.recipes.chain import Chain, State
 from qwright.pipeline.recipes.judging import bar_of, judge
 from qwright.pipeline.recipes.recipe import Recipe, blaming

@@ -34,6 +34,8 @@ def merge_into(whole: Report, parts: Sequence[Report]) -> None:
     whole.declined = [Decline(*kind, list(nodes)) for kind, nodes in declined.items()]
     whole.interface = [change for part in parts for change in part.interface]
     whole.search = next((part.search for part in reversed(parts) if part.search), None)
+    quantized = [part for part in parts if part.command == "quantize"]
+    whole.weights_left_float = quantized[-1].weights_left_float if quantized else []
     # A later step may mend what an earlier one's check found, so only the whole is checked.
     stale = {x for part in parts for x in check_warnings(part.check, part.target)}
     warnings = (x for part in (*parts, whole) for x in part.warnings if x not in stale)

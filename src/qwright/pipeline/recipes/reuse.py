@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qwright.graph import hub
+from qwright.graph.cache import Cache, Entry, key_of
+from qwright.graph.digests import digest_of
 from qwright.graph.placing import check_replaceable, place, scratch_folder
-from qwright.pipeline.recipes.cache import Cache, Entry, key_of
-from qwright.pipeline.recipes.digests import digest_of
 from qwright.pipeline.recipes.recipe import Recipe
 from qwright.pipeline.recipes.reports import dump_report, load_report
 from qwright.pipeline.result import Result

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from qwright.pipeline.recipes.cache import Cache, key_of
+from qwright.graph.cache import Cache, key_of
 from qwright.pipeline.recipes.recipe import Recipe, load_recipe
 from qwright.pipeline.recipes.reuse import WholeRun
 from qwright.pipeline.result import Result

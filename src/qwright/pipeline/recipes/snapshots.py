@@ -12,11 +12,11 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
+from qwright.graph.digests import Digests, digest_of, digest_of_bytes
 from qwright.graph.encode import Content
 from qwright.graph.skeleton import Skeleton, set_location
 from qwright.graph.walk import proto_tensors
 from qwright.graph.weights import StoredTensor, WeightFile
-from qwright.pipeline.recipes.digests import Digests, digest_of, digest_of_bytes
 
 Place: TypeAlias = tuple[int, int]  # the number of a file, and an offset in it
 

@@ -36,6 +36,7 @@ COMMANDS = {
     "shapes": "infer_shapes",
 }
 _OF_THE_RECIPE = Document.model_fields.keys() - {"target", "min_sqnr", "min_agreement", "task"}
+_NOT_IN_TOML = ("metric", "cache")  # a function, and an option of the whole run
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,14 @@ class Step:
         *,
         verify: bool = False,
         task: str | None = None,
+        cache: bool = False,
     ) -> Result:
         """A step with a bar of its own is always verified."""
         verb = _verb(self.command)
         verify = verify or (self.min_sqnr, self.min_agreement) != (None, None)
         if not self.calibrates:
             data = (data if eval_data is None else eval_data) if verify else None
-        shared = {"data": data, "eval_data": eval_data, "verify": verify}
+        shared = {"data": data, "eval_data": eval_data, "verify": verify, "cache": cache}
         taken = inspect.signature(verb).parameters
         options = {**self.options, **{key: shared[key] for key in shared if key in taken}}
         if "task" in options:
@@ -156,7 +158,7 @@ def _table_of(command: str) -> type[Table]:
     fields: dict[str, Any] = {
         name: (_as_written(hints[name]), parameter.default)
         for name, parameter in inspect.signature(verb).parameters.items()
-        if name not in _OF_THE_RECIPE and name != "metric"  # TOML has no functions
+        if name not in _OF_THE_RECIPE and name not in _NOT_IN_TOML
     }
     return pydantic.create_model(
         command, __base__=Table, command=(str, ...), optional=(bool, False), **fields

@@ -29,6 +29,7 @@ _PARTS = (
     edits.steps,
     edits.rules_fired,
     edits.rules_declined,
+    edits.weights_left_float,
     edits.operators,
     verdict.notes,
 )

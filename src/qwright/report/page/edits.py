@@ -18,6 +18,7 @@ from qwright.report.page.numbers import figure
 from qwright.report.page.placement import ranking
 from qwright.report.page.verdict import only_looks
 from qwright.report.records import Fidelity, InterfaceChange, Report
+from qwright.report.wording import byte_size
 
 _TONES = {Fidelity.EXACT: "good", Fidelity.ROUNDING: "plain", Fidelity.LOSSY: "doubtful"}
 
@@ -52,6 +53,14 @@ def rules_declined(report: Report) -> Element | None:
     )
     columns = {"Rule": "text", "Reason": "text wide", "Nodes": "number"}
     return section("Rules declined", table(columns, rows))
+
+
+def weights_left_float(report: Report) -> Element | None:
+    if not report.weights_left_float:
+        return None
+    rows = ((name(w.name), prose(w.reason), byte_size(w.bytes)) for w in report.weights_left_float)
+    columns = {"Weight": "text", "Reason": "text wide", "Size": "number"}
+    return section("Weights left in float", table(columns, rows))
 
 
 def steps(report: Report) -> Element | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qwright.report import progress
-from qwright.runtime.parts import Part, needed_after
+from qwright.runtime.parts import Nudge, Part, needed_after
 from qwright.runtime.session import Feed, RunError
 from qwright.verification.judge import Comparison, Judge, Measurement
 from qwright.verification.layers.noise import counted_places, decibels, difference
@@ -29,11 +29,15 @@ def output_harm(
     side, outputs = pair.original, set(judge.loss_outputs)
     judge = replace(judge, names=judge.loss_outputs)
     points = [twins[name].original for name in names]
-    nudged = {p.tail: p.dtype for p in points if p.values[-1].index() == 0}
+    nudged = {p.tail: Nudge(p.tail, None, p.dtype) for p in points if p.values[-1].index() == 0}
     errors = _own_errors(pair, twins, list(nudged), samples)
     if not (outputs and (pieces := side.pieces_run(0))):
         return {}
-    parts = [Part(piece, side.cut, (), nudged, side.scratch) for piece in pieces]
+    places = [[x for x in nudged.values() if x.node in piece.outputs] for piece in pieces]
+    parts = [
+        Part(piece, side.cut, (), own, side.scratch)
+        for piece, own in zip(pieces, places, strict=True)
+    ]
     carried = needed_after(parts, {parts[-1]: outputs})
     comparisons: dict[str, list[Comparison]] = defaultdict(list)
     refused: set[str] = set()
@@ -46,11 +50,11 @@ def output_harm(
         for sample in samples:
             plain: Feed = before[sample, None]
             states[sample, None] = expected = part.run(plain, later, ())[0]
-            for name in nudged:
-                is_new = name in part.nudged and (sample, name) in errors
+            for name, nudge in nudged.items():
+                is_new = nudge in part.nudges and (sample, name) in errors
                 if not is_new and (sample, name) not in before:
                     continue
-                nudges = {name: errors[sample, name]} if is_new else None
+                nudges = {nudge: errors[sample, name]} if is_new else None
                 try:
                     found, _ = part.run(
                         plain if is_new else before[sample, name], later, (), nudges

@@ -1,0 +1,1 @@
+"""How weights are rounded and channels are scaled: arrays in and arrays out, with no graph."""

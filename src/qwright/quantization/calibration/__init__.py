@@ -1,0 +1,1 @@
+"""Run samples through the float model: statistics, Hessians, ranges and sensitivities."""

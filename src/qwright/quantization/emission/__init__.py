@@ -1,0 +1,1 @@
+"""Turn a plan and its rounded weights into nodes."""

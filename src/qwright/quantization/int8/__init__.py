@@ -1,1 +1,0 @@
-"""int8 layers among float ones, with a scheme for each."""

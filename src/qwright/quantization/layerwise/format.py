@@ -1,0 +1,158 @@
+"""int8, int4 and int2 as a `Format`."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from qwright.quantization.allocation.goal import Goal
+from qwright.quantization.allocation.ladder import Budget
+from qwright.quantization.allocation.ranking import Offer, Ranking
+from qwright.quantization.calibration.cache import StatisticsCache
+from qwright.quantization.calibration.observers import Calibration
+from qwright.quantization.emission.emitter import Emitter
+from qwright.quantization.emission.shielding import shield
+from qwright.quantization.layerwise import convolutions
+from qwright.quantization.layerwise.eligibility import NEEDS_DATA, first_plan
+from qwright.quantization.layerwise.evidence import Evidence
+from qwright.quantization.layerwise.offers import (
+    Group,
+    groups_of,
+    options_for,
+    with_float_arithmetic,
+)
+from qwright.quantization.layerwise.pricing import Prices, likely_sensitive
+from qwright.quantization.leftovers import weights_left_float
+from qwright.quantization.model_copy import ModelCopy
+from qwright.quantization.plan import Plan
+from qwright.quantization.quantizer import Emitted, SearchContext
+from qwright.quantization.rounding import Rounder
+from qwright.quantization.samples import Samples
+from qwright.quantization.settings import PROBING, Settings
+from qwright.rewrite.editor import Editor
+from qwright.runtime.decoder import Decoder
+from qwright.targets import Kernel
+
+WITHOUT_DATA, FLOAT_ARITHMETIC = "the plan without data", "int8 weights with float arithmetic"
+_SLACK = 0.06  # what accuracy may cost int8, as a share of the fastest plan's time
+_GROWTH = 0.04  # what it may cost blocked weights, as a share of their bytes
+_LEAST_GAIN = 0.002  # of all the loss. A step that removes less is not worth anything.
+_TOLERABLE = 0.03  # 15 dB. Without data nothing repairs a plan, so it aims under this loss.
+_ROWS_PER_PROBED_TOKEN = 2000  # over all layers. Only a decoder's samples can be cut short.
+
+
+class Layerwise:
+    """`samples` are the user's or, if the settings have no data, generated ones."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: ir.Model,
+        settings: Settings,
+        samples: Samples | None,
+        cache: StatisticsCache,
+    ) -> None:
+        self._model, self._settings = model, settings
+        calibration = Calibration.cached(model, samples, cache) if samples else None
+        self._cache = calibration.cache if calibration else cache
+        self._evidence = evidence = Evidence(plan, settings, calibration)
+        self._rounder = Rounder(settings, self._cache, evidence.hessians)
+        plan = convolutions.with_ranges(plan, evidence)
+        prices = Prices(plan, evidence, settings)
+        self._options = {
+            group[0].layer: _cheapest_first(options_for(group, evidence, settings), prices)
+            for group in groups_of(plan)
+        }
+        self.plan = plan.with_choices(c for own in self._options.values() for c in own[0])
+        evidence.follow(self.plan)
+        evidence.measure_inputs(settings.effort)
+        if settings.bits < 8 and samples and self._can_afford_probes(samples):
+            evidence.measure_weights(settings.effort, self._rounder)
+
+    def rank(self, search: SearchContext | None) -> Ranking:
+        if search is not None:
+            with search.measuring():
+                self._measure_the_rest(search.samples)
+        prices = Prices(self.plan, self._evidence, self._settings)
+        offers: dict[Hashable, list[Offer]] = {
+            unit: list(map(prices.offer, own)) for unit, own in self._options.items()
+        }
+        units = {choice.node: unit for unit, own in self._options.items() for choice in own[0]}
+        alternatives = self._alternatives(prices) if search else {}
+        return Ranking(offers, list(prices.links(units)), alternatives)
+
+    def default_budgets(self, ranking: Ranking, goal: Goal) -> Sequence[Budget]:
+        evidence, plan, target = self._evidence, self.plan, self._settings.target
+        quantized = Budget("size", least_gain=_LEAST_GAIN, allows=lambda x: not x.is_float)
+        if self._settings.blocks:
+            suspects = likely_sensitive(plan)
+            wider = [
+                replace(c, scheme=c.scheme.wider()) for c in plan.choices if c.layer in suspects
+            ]
+            needed = plan.with_choices(wider).quantized_bytes() - plan.quantized_bytes()
+            room = max(needed, _GROWTH * plan.quantized_bytes())
+            enough = 0 if evidence.is_measured else _TOLERABLE
+            # Under --max-size the search spends all that there is.
+            return [] if goal.max_bytes else [replace(quantized, nbytes=room, enough=enough)]
+        if not self._settings.has_data:
+            return [replace(quantized, prefer="speed", enough=_TOLERABLE, allows=_beats_float)]
+        fastest = sum(own[0].time for own in ranking.offers.values())
+        # Smoothing is always within reach, though beside a tiny layer it costs more than its share.
+        passes = sum(x.statistics.elements for x in evidence.products) * target.element_costs.scale
+        slack = max(_SLACK * fastest, passes * (1 + 1e-6))
+        return [replace(quantized, prefer="speed", time=slack, counts_savings=False)]
+
+    def emit(self, plan: Plan, copy: ModelCopy) -> Emitted:
+        weights = self._rounder.round(plan.converted(), copy)
+        outputs = convolutions.quantized_outputs(plan, self._evidence)
+        plan, edit = plan.on(copy), Editor(copy.model, self._settings.target)
+        emitted = Emitted.of(plan, weights_left_float(copy.model, plan))
+        emitter = Emitter(edit, weights, self._settings)
+        emitter.emit(plan, {copy[node]: params for node, params in outputs.items()})
+        if not self._settings.blocks:
+            shield(edit)
+        return emitted
+
+    def _can_afford_probes(self, samples: Samples) -> bool:
+        rows = self._evidence.usual_rows / len(samples.feeds) * len(self._options)
+        limit = _ROWS_PER_PROBED_TOKEN * PROBING[self._settings.effort].tokens
+        return rows <= limit or bool(limit and Decoder.of(self._model, samples.judge.signature))
+
+    def _measure_the_rest(self, samples: Samples) -> None:
+        """Measure the sensitivities that the default plan did without, whatever they cost."""
+        if self._evidence.calibration is None:
+            calibration = Calibration(self._model, samples, self._cache)
+            self._evidence = Evidence(self.plan, self._settings, calibration)
+        if not self._evidence.has_measured_inputs:
+            self._evidence.measure_inputs("normal")
+        if not self._evidence.weight_loss:
+            self._evidence.measure_weights("normal", self._rounder)
+
+    def _alternatives(self, prices: Prices) -> dict[str, dict[Hashable, Offer]]:
+        """Return the plans that show whether the data, or integer arithmetic, does any good."""
+        settings, first = self._settings, {unit: own[0] for unit, own in self._options.items()}
+        integer = {u: own for u, own in first.items() if any(c.is_integer_product for c in own)}
+        plans = {FLOAT_ARITHMETIC: {u: with_float_arithmetic(own) for u, own in integer.items()}}
+        if settings.has_data and not settings.is_static_only:
+            plain = first_plan(self._model, replace(settings, has_data=False, calibration="search"))
+            # The report must not ask for the data that was given.
+            found = {
+                c.layer: c.with_float_arithmetic() if c.why_float == NEEDS_DATA else c
+                for c in plain.choices
+            }
+            plans[WITHOUT_DATA] = {
+                u: [replace(found[c.layer], uses_hessian=False) for c in own]
+                for u, own in integer.items()
+            }
+        return {n: {u: prices.offer(x) for u, x in own.items()} for n, own in plans.items() if own}
+
+
+def _cheapest_first(options: list[Group], prices: Prices) -> list[Group]:
+    """The options are in order, but for the integer products, of which any may be the fastest."""
+    integer = [x for x in options if any(choice.is_integer_product for choice in x)]
+    first = min(integer or options[:1], key=lambda option: prices.offer(option).time)
+    return sorted(options, key=lambda option: option is not first)
+
+
+def _beats_float(offer: Offer) -> bool:
+    return not (offer.is_float or any(c.scheme.kernel is Kernel.FLOAT for c in offer.choices))

@@ -1,0 +1,76 @@
+"""`OpSpec`: all that the quantizer knows of one operator."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import onnx_ir as ir
+
+from qwright.quantization.layers import Layer, Weight
+from qwright.rewrite.editor import Editor
+from qwright.shapes import Shapes
+from qwright.targets import Kernel
+
+if TYPE_CHECKING:
+    from qwright.quantization.emission.emitter import Emitter
+    from qwright.quantization.plan import Choice
+
+SPECS: dict[str, "OpSpec"] = {}
+PRODUCT_KERNELS = (Kernel.DYNAMIC_INT8, Kernel.STATIC_INT8, Kernel.BLOCKED)
+
+
+@dataclass
+class Ranks:
+    """The ranks of a model's tensors, inferred only if a spec asks."""
+
+    model: ir.Model
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self.model)
+
+    def of(self, value: ir.Value) -> int | None:
+        return self._shapes[value].rank
+
+
+class OpSpec:
+    """With `weights` alone, an operator gets narrow weights and float arithmetic in any format."""
+
+    operators: ClassVar[tuple[str, ...]] = ()  # by `graph.operators.operator`'s names
+    priced_as: ClassVar[str] = "MatMul"  # its kernels' row in a target's table of costs
+    bias_slot: ClassVar[int | None] = None
+    is_fused: ClassVar[bool] = False  # so `unfuse` takes it apart first
+
+    def __init_subclass__(cls) -> None:
+        SPECS.update(dict.fromkeys(cls.operators, cls()))
+
+    def weights(
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+    ) -> Iterator[Weight]:
+        """Yield the node's weights. `stored` has the shape of each input that could be one."""
+        return iter(())
+
+    def emit(self, choices: Sequence["Choice"], emitter: "Emitter") -> Sequence[ir.Value]:
+        """Return the node's outputs, computed by the kernel that all its layers have chosen."""
+        raise NotImplementedError
+
+    def unfuse(self, node: ir.Node, edit: Editor) -> None:
+        """Replace the node by plainer operators that have better kernels, if there are any."""
+
+
+class Product(OpSpec):
+    """An operator that is rows times a matrix, and so can have all of `PRODUCT_KERNELS`."""
+
+    def rows(self, layer: Layer, edit: Editor) -> ir.Value:
+        """Return the input with its channels along one last axis."""
+        return layer.input
+
+    def result(self, layer: Layer, product: ir.Value, edit: Editor) -> ir.Value:
+        """Return the node's output, given the product with its columns along the last axis."""
+        return product
+
+    def emit(self, choices: Sequence["Choice"], emitter: "Emitter") -> Sequence[ir.Value]:
+        (choice,) = choices
+        product = emitter.product(choice, self.rows)
+        return [self.result(choice.layer, product, emitter.edit)]

@@ -1,1 +1,0 @@
-"""Quantize every tensor with a static range, for a target that runs only whole node units."""
