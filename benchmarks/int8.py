@@ -5,34 +5,27 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from onnxruntime.quantization import quantize_dynamic
 
 import qwright
-from benchmarks import harness, models, samples
+from benchmarks import harness, models, rivals, samples, suite
 
-TEXT_MODELS = {
-    "MiniLM": (models.minilm, "sentence-transformers/all-MiniLM-L6-v2"),
-    "DistilBERT": (models.distilbert, models.DISTILBERT),
-}
+TEXT_MODELS = ("minilm", "distilbert", "distilgpt2", "flan_t5_encoder")
 
 
 def without_data(folder):
     rows = []
-    for name, (build, tokenizer) in TEXT_MODELS.items():
-        files = {"float": build(), "ORT": folder / "ort.onnx", "qwright": folder / "ours.onnx"}
-        quantize_dynamic(files["float"], files["ORT"], per_channel=True)
-        qwright.quantize(files["float"], files["qwright"], verify=False)
-        inputs = [value.name for value in harness.session(files["float"]).get_inputs()]
-        feeds = samples.texts(tokenizer, inputs, count=256, seed=1)
-        outputs = {k: harness.first_outputs(harness.session(f), feeds) for k, f in files.items()}
-        times = harness.latencies_ms(files, feeds[0], rounds=300)
-        for tool, file in files.items():
-            error = (
-                "" if tool == "float" else f"{harness.sqnr(outputs['float'], outputs[tool]):.1f}"
-            )
-            share = f"{times[tool]:.2f} ({times[tool] / times['float']:.3f})"
-            rows.append([name, tool, f"{harness.megabytes(file):.2f}", error, share])
-    harness.print_table(["model", "tool", "MB", "SQNR, dB", "ms (share of float)"], rows)
+    for name in TEXT_MODELS:
+        case, model = suite.CASES[name], models.ALL[name]()
+        files = {"float": model, "ORT": folder / "ort.onnx", "qwright": folder / "ours.onnx"}
+        rivals.ort_dynamic(model, None, files["ORT"], reduce_range=not harness.has_vnni())
+        qwright.quantize(model, files["qwright"], verify=False)
+        feeds = suite.draw(name, case.unseen, seed=1)
+        expected, times = suite.outputs(model, feeds), harness.latencies_ms(files, feeds[0], 50)
+        for tool in ("ORT", "qwright"):
+            figure = case.measure(feeds, expected, suite.outputs(files[tool], feeds))
+            size, time = harness.megabytes(files[tool]), times[tool] / times["float"]
+            rows.append([name, tool, case.wording.format(figure), f"{time:.2f}", f"{size:.1f}"])
+    harness.print_table(["model", "tool", "against float", "time", "MB"], rows)
 
 
 def signed_activations(folder):

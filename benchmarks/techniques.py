@@ -12,10 +12,11 @@ from benchmarks import calibrated, harness, models
 PACKAGE = "qwright.quantization"
 WITHOUT = {  # a function to replace and its stand-in, or options
     "nothing": {},
-    "error feedback": ("weights.Feedback.of", lambda *_: None),
-    "smoothing and equalization": ("candidates._smoothings", lambda *_: ()),
+    "GPTQ": ("rounding.Gptq.of", lambda *_: None),
+    "the Hessian's shrinkage": ("algorithms.gptq._shrink", lambda *_: None),
+    "SmoothQuant and equalization": ("calibration.candidates.factors_to_try", lambda *_: ()),
     "the range search": {"calibration": "minmax"},
-    "measured sensitivity": ("int8.study.output_loss", lambda *_: {}),
+    "measured sensitivity": ("layerwise.evidence.measure_sensitivity", lambda *_: {}),
 }
 
 
@@ -32,7 +33,7 @@ def figures(name, out):
             else mock.patch(f"{PACKAGE}.{change[0]}", change[1])
         )
         with patch:
-            qwright.quantize(model, out, data=data, verify=False, **options)
+            qwright.quantize(model, out, data=data, verify=False, cache=False, **options)
         yield f"{harness.sqnr(expected, calibrated.outputs(out, unseen)):.1f}"
 
 

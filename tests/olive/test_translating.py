@@ -15,8 +15,10 @@ from qwright.pipeline.recipes.olive import translate
 from qwright.pipeline.recipes.olive.outline import outline_of
 from qwright.pipeline.recipes.olive.passes import EXTERNAL_DATA, PASSES
 from qwright.pipeline.recipes.olive.paths import INPUT_MODEL
+from qwright.pipeline.recipes.olive.steps import LAYERS
 from qwright.pipeline.recipes.olive.systems import TARGET_FOR
 from qwright.pipeline.recipes.olive.workflow import WORKFLOW
+from qwright.quantization.operators import SPECS
 from qwright.targets import TARGETS
 from tests.olive.workflows import OUT, network, notes, of, on, refusal, saved, steps, workflow
 from tests.support import operators, parse
@@ -278,3 +280,7 @@ def test_any_values_give_a_recipe_or_a_refusal(known, data):
         assert recipe(given | data.draw(scrambled(WORKFLOW)))["version"] == 1
     except qwright.InputError as error:
         assert str(error).startswith("In ")
+
+
+def test_a_pass_can_leave_out_every_operator_that_quantize_converts():
+    assert set(LAYERS) == {name.rpartition(".")[2] for name in SPECS}

@@ -31,6 +31,7 @@ class Outcome:
     """A plan that does not run has no measurement."""
 
     upgrades: Upgrades
+    model: Skeleton
     nbytes: int
     fitted: Measurement | None = None  # on the samples that the search may learn from
     held_back: Measurement | None = None  # as verification will find it
@@ -83,16 +84,16 @@ class Trials:
         progress(f"Trying plan {self._count}")
         with contextlib.closing(self._portable(draft.skeleton)) as model:
             if (fitted := self._measure(model, self._fitted)) is None:
-                return Outcome(upgrades, draft.size)
+                return Outcome(upgrades, draft.skeleton, draft.size)
             is_same = self._held_back is self._fitted
             held_back = fitted if is_same else self._measure(model, self._held_back)
             metric = self._users_figure(self._metric, model) if self._metric else None
-        return Outcome(upgrades, draft.size, fitted, held_back, metric)
+        return Outcome(upgrades, draft.skeleton, draft.size, fitted, held_back, metric)
 
     def latency_of(self, outcome: Outcome) -> float | None:
         if not self._is_timed or outcome.nbytes > TIMED_UP_TO or outcome.held_back is None:
             return None
-        draft = self._job.draft(self._build(outcome.upgrades))
+        draft = self._job.draft(outcome.model)
         try:
             run = functools.partial(runner(draft.written()), self._held_back.feeds[0])
             return median_milliseconds([run], seconds=0.1)[0]

@@ -54,6 +54,11 @@ class WeightMatrix:
     def axes(self) -> tuple[int, ...]:
         return self.inner_axes + self.column_axes
 
+    @property
+    def kept_axes(self) -> tuple[int, ...]:
+        """The order in which its int8 values are kept: that which most kernels read."""
+        return self.axes if len(self.axes) == 2 else tuple(sorted(self.axes))
+
     def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
         shape = self.tensor.shape.numpy()
         return tuple(shape[axis] for axis in axes)

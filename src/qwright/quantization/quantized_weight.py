@@ -9,20 +9,25 @@ from qwright.kernels import pack, unpack
 from qwright.kernels.blocks import BlockFormat
 from qwright.kernels.formats import UINT8, Array
 from qwright.quantization.algorithms.rtn import dequantize_blocks
-from qwright.quantization.layers import ALL
+from qwright.quantization.layers import ALL, WeightMatrix
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
+    original: WeightMatrix
     blocks: BlockFormat | None
-    inner_size: int
-    values: ir.TensorProtocol  # as the matrix, or [columns, blocks, bytes of a block]
+    values: ir.TensorProtocol  # in the `kept_axes`, or [columns, blocks, bytes of a block]
     scales: ir.TensorProtocol  # [columns], or [columns, blocks]
     zero_points: ir.TensorProtocol | None = None  # [columns, bytes], packed as the values are
 
+    def int8_values(self, axes: tuple[int, ...]) -> Array:
+        """Return them with the stored tensor's axes in this order."""
+        order = list(map(self.original.kept_axes.index, axes))
+        return np.ascontiguousarray(self.values.numpy().transpose(order))
+
     def unpacked_values(self, columns: slice = ALL) -> Array:
         """Return a row for each column of the matrix."""
-        return self._unpacked(self.values, columns)[:, : self.inner_size]
+        return self._unpacked(self.values, columns)[:, : self.original.shape[0]]
 
     def unpacked_zero_points(self, columns: slice = ALL) -> Array:
         assert self.zero_points is not None
@@ -32,7 +37,8 @@ class QuantizedWeight:
         """Return these columns of the matrix that it stands for."""
         scales = self.scales.numpy()[columns]
         if self.blocks is None:
-            return np.asarray(self.values.numpy()[:, columns] * scales)
+            matrix = self.int8_values(self.original.axes).reshape(self.original.shape)
+            return np.asarray(matrix[:, columns] * scales)
         values, zero_points = self.unpacked_values(columns), self.unpacked_zero_points(columns)
         return dequantize_blocks(values.T, scales.T, zero_points.T, self.blocks.size)
 

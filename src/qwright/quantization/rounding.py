@@ -98,8 +98,9 @@ class Rounder:
 
         found = self._cache.tensors(("rounded", [r.key for r in requests]), compute, lasting=True)
         for index, request in enumerate(requests):
-            rows = request.matrix.shape[0]
-            self._done[request.key] = QuantizedWeight(request.blocks, rows, *found[str(index)])
+            self._done[request.key] = QuantizedWeight(
+                request.matrix, request.blocks, *found[str(index)]
+            )
 
     def _inputs(self, first: Choice, sharing: Sequence[Choice]) -> _Inputs:
         """Beside 4-bit weights, GPTQ gains too little on those of 8 bits."""
@@ -156,7 +157,7 @@ def _in_columns(request: _Request, gptq: Gptq | None) -> Sequence[Array]:
     values = (
         gptq.round_columns(matrix, scale, *limits) if gptq else rtn.round_columns(matrix, scale)
     )
-    return values, scale
+    return request.matrix.arranged(values, request.matrix.kept_axes), scale
 
 
 def _in_blocks(matrix: WeightMatrix, form: BlockFormat, gptq: Gptq | None) -> Sequence[Array]:

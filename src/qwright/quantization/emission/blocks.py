@@ -175,7 +175,7 @@ def _standard_tensors(
         return deferred(compute, dtype, (rows, columns) if column_axis else (columns, rows))
 
     return (
-        laid_out(values, storage, weight.inner_size),
+        laid_out(values, storage, weight.original.shape[0]),
         laid_out(weight.scales.numpy, weight.scales.dtype, blocks),
         laid_out(weight.unpacked_zero_points, storage, blocks),
     )

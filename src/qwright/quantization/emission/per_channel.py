@@ -34,11 +34,9 @@ class PerChannel:
 
         def store() -> tuple[ir.Value, tuple[int, ...]]:
             tensor, matrix = alias(weight.values), layer.matrix
-            if axes != matrix.axes or len(axes) > 2:
+            if axes != matrix.kept_axes:
                 tensor = deferred(
-                    lambda: matrix.arranged(weight.values.numpy(), axes),
-                    ir.DataType.INT8,
-                    matrix.sizes(axes),
+                    lambda: weight.int8_values(axes), tensor.dtype, matrix.sizes(axes)
                 )
             return self._emitter.stored(layer, tensor, "int8"), axes
 

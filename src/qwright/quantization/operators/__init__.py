@@ -1,6 +1,8 @@
 """The operators that read weights, a module for each family, and the search for their layers."""
 
+import importlib
 import itertools
+import pkgutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,18 +12,12 @@ from qwright.graph.constants import constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.walk import all_nodes
 from qwright.quantization.layers import Layer, WeightMatrix
-from qwright.quantization.operators import (  # noqa: F401 (importing a spec registers it)
-    attention,
-    conv,
-    einsum,
-    fused,
-    gather,
-    matmul,
-    recurrent,
-)
 from qwright.quantization.operators.spec import SPECS, Ranks
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+for _module in pkgutil.iter_modules(__path__):  # importing a spec registers it
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 class _Stored(NamedTuple):

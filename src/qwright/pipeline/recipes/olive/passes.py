@@ -231,7 +231,7 @@ DYNAMIC_PASS = Pass(
     ["OnnxDynamicQuantization"],
     steps.dynamic_int8,
     (*INT8, *_NOT_STATIC),
-    "convolutions stay in float, which is faster",
+    "convolutions get int8 weights and compute in float, which is faster",
 )
 BY_QUANT_MODE = {"static": STATIC_PASS, "dynamic": DYNAMIC_PASS}
 

@@ -14,7 +14,11 @@ from qwright.pipeline.recipes.olive.systems import STANDARD, target_for
 from qwright.report import listed
 from qwright.targets import TARGETS
 
-LAYERS = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose")  # all that `quantize` gives codes
+# All whose weights `quantize` converts. Its own list would import onnx, and translating must not.
+LAYERS = (
+    *("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"),
+    *("Attention", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul"),
+)
 NEWEST_OPSET = 28  # that ONNX Runtime runs. Olive's default is onnx's newest, which it may not.
 _PRODUCTS = ("MatMul", "Gemm")
 
