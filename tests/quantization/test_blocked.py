@@ -340,7 +340,7 @@ def test_a_weight_behind_a_cast(target, dtype, read_as):
 
 
 def test_a_cast_of_integers_hides_a_weight():
-    with pytest.raises(InputError, match="or other layer has a constant float weight"):
+    with pytest.raises(InputError, match="reads a constant float matrix"):
         quantize(behind_a_cast("i1", "f4"))
 
 

@@ -197,7 +197,7 @@ def test_keep(keep):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (layer("y = Neg(x)"), {}, "no MatMul"),
+        (layer("y = Neg(x)"), {}, "no operator"),
         (layer("y = MatMul(x, w)", weights={"w": W * np.inf}), {}, "infinity"),
         (layer("y = MatMul(x, w)"), {"keep": "."}, "--keep matches"),
         (layer("y = MatMul(x, w)"), {"keep": "("}, "regular expression"),

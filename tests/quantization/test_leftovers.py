@@ -59,4 +59,7 @@ def test_a_weight_that_is_stored_twice_says_so():
 
 def test_a_tiny_model_that_grows_says_so():
     report = qwright.quantize(model_of("y = Relu(h)", size=4)).report
-    assert report.after.bytes > report.before.bytes and "too small" in size_warnings(report)[0]
+    assert (
+        report.after.bytes > report.before.bytes
+        and "more than is saved" in size_warnings(report)[0]
+    )

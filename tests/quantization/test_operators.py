@@ -129,6 +129,30 @@ CASES = {
         ),
         INTEGER,
     ),
+    "LoRA": (
+        product(
+            "d = MatMul(a, b) s = Add(w, d) y = MatMul(x, s)", a=normal(128, 4), b=normal(4, 192)
+        ),
+        INTEGER,
+    ),
+    "Reshape of an input": (
+        product(
+            "r = Reshape(w, s) y = MatMul(x, r)",
+            inputs=", float[24576] w",
+            w=normal(128 * 192),
+            s=np.array([128, -1]),
+        ),
+        INTEGER,
+    ),
+    "Einsum that broadcasts": (einsum("ihj,hjk->ik", (9, 3, 128), (1, 128, 192), (9, 192)), FLOAT),
+    "batch moved inside": (
+        product("t = Transpose<perm = [1, 0, 2]>(x) y = MatMul(t, w)", y=(9, 3, 192)),
+        INTEGER,
+    ),
+    "Conv and ConvTranspose": (
+        convolution(f"a = Conv<{PADS}>(x, w) y = ConvTranspose<{PADS}>(a, w)"),
+        FLOAT,
+    ),
     "among the inputs": (product("y = MatMul(x, w)", inputs=", float[128,192] w"), INTEGER),
     "Conv": (convolution(f"y = Conv<{PADS}>(x, w)"), FLOAT),
     "shared Conv": (
@@ -292,3 +316,52 @@ def test_float64_past_the_range_of_float32_stays():
     model = product("y = MatMul(x, w)", dtype="double", w=normal(128, 192).astype("d") * 1e60)
     with pytest.raises(qwright.InputError, match="float64"):
         qwright.quantize(model)
+
+
+def with_function(call, function, dtype="float", **weights):
+    return parse(
+        f"""g ({dtype}[9,128] x) => ({dtype}[9,192] y) {{ {call} }}
+        <domain: "local", opset_import: ["" : 21]> {function}""",
+        weights=weights,
+    )
+
+
+def test_a_weight_that_is_passed_to_a_function():
+    model = with_function(
+        "y = local.f(x, w)", "f (a, b) => (c) { c = MatMul(a, b) }", w=normal(128, 192)
+    )
+    result = qwright.quantize(model)
+    assert share(model, result) < 0.3 and quality(model, result, feeds(model)[0]) > 30
+
+
+def test_a_float64_lookup_in_a_function_keeps_its_indices():
+    table = ",".join(map(str, normal(4 * 192)))
+    model = with_function(
+        "i = ArgMax<axis = 1, keepdims = 0>(x) k = Mod(i, four) y = local.f(k)",
+        f"f (i) => (r) {{ t = Constant<value = double[4,192] {{{table}}}>() r = Gather(t, i) }}",
+        "double",
+        four=np.int64(4),
+    )
+    assert quality(model, qwright.quantize(model), feeds(model)[0]) > 38
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "a, b = Split<axis = 1>(k) p = MatMul(x, a) q = MatMul(x, b) h = Sub(p, q)",
+        'f = com.microsoft.FusedGemm<activation = "Relu">(x, k) h, unused = Split<axis = 1>(f)',
+    ],
+    ids=["Split", "FusedGemm"],
+)
+def test_a_kept_weight_is_neither_folded_nor_unfused(first, has_data):
+    model = product(f"{first} y = MatMul(h, w)", (9, 128), (9, 192), k=normal(128, 256))
+    report = qwright.quantize(model, keep="^k$", data=feeds(model) if has_data else None).report
+    assert [(x.name, x.reason) for x in report.weights_left_float] == [("k", "--keep matches it")]
+    assert not any("keep" in text or "in float" in text for text in report.warnings)
+
+
+def test_optimize_leaves_a_small_weight_packed():
+    model = model_of("y = Conv(x, w)", (1, 16, 8, 8), (1, 16, 6, 6), w=normal(16, 16, 3, 3))
+    result = qwright.quantize(model, to="int4")
+    assert as_proto(qwright.optimize(result.model)).ByteSize() <= as_proto(result).ByteSize()

@@ -20,7 +20,7 @@ def normal(*shape):
 
 
 WEIGHTS = {"u": normal(64, 64) / 8, "v": normal(64, 64) / 8, "w": normal(64, 10)}
-FEATURES, SPIKES = normal(600, 64), 400 * RNG.random((600, 1), "f")
+FEATURES, SPIKES = normal(600, 64), 700 * RNG.random((600, 1), "f")
 
 
 def classifier():

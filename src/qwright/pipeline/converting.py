@@ -66,7 +66,7 @@ _NORM_OPSETS = {"fuse-layer-norm": 17, "fuse-rms-norm": 23}
 _CAST_OPSET = 13  # for a model that has no standard operator yet
 _NO_FLOAT32 = "the model computes nothing in float32"
 _NO_LAYER = (
-    "no MatMul, Conv or other layer has a constant float weight. If the model is quantized"
+    "no operator that qwright quantizes reads a constant float matrix. If the model is quantized"
     " already, `qwright optimize` may still speed it up"
 )
 _16_BIT_OPSET = 21
@@ -94,20 +94,22 @@ class Conversion:
         """Make every weight a float32 or float16 constant that a layer reads directly."""
         job, settings = self.job, self.settings
         job.model.opset_imports.setdefault("", _CAST_OPSET)
+        if preparation.hides_weights_in_functions(job.model):
+            self._inline_functions("since their layers depend on the caller")
+        self._apply(preparation.unfusing_rules(job.model, settings))
         feeds = (data.feeds[0] for data in (job.data, self.samples) if data and data.feeds)
-        fed = {name for feed in feeds for name in feed}
-        listed = len(job.model.graph.inputs)
-        self._apply(preparation.rules_for_weights(job.model, settings, fed))
+        fed, listed = {name for feed in feeds for name in feed}, len(job.model.graph.inputs)
+        self._apply(preparation.freezing_rules(job.model, settings, fed))
         if frozen := listed - len(job.model.graph.inputs):
             self.notes.append(
                 f"The model listed {counted(frozen, 'weight')} among its inputs. The result has"
                 " constants there; --keep leaves a layer as it is."
             )
-        if settings.integer_format and preparation.has_computed_weights(job.model):
-            self._apply(_named(_FOLDING))
+        if any(preparation.computed_weights(job.model, settings)):
+            self._apply(self._named(_FOLDING))
         if count := preparation.narrow_float64(job.model, settings):
             self.prepared.append(Change("float64-to-float32", Fidelity.LOSSY, count))
-            self._apply(_named(_AFTER_HALVES))
+            self._apply(self._named(_AFTER_HALVES))
 
     def narrow_to_fit(self, max_bytes: int) -> None:
         """Take 4 bits in place of 8, if those are too many and the other options allow it."""
@@ -144,11 +146,11 @@ class Conversion:
                 with _calibrating():
                     self.carry_out(Quantizer(self._mixed_precision(), Goal()), {})
             elif self.samples and not (self.settings.blocks or self.settings.is_static_qdq):
-                self._apply(_named(_AFTER))
+                self._apply(self._named(_AFTER))
             return
         if not (self.changes or upgrades):
             raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
-        self._apply(_named(_AFTER_HALVES))
+        self._apply(self._named(_AFTER_HALVES))
         if not self.settings.integer_format:
             self.left_float = emitted.left_float
         else:  # what the integers left may have half its size now
@@ -172,7 +174,9 @@ class Conversion:
         # The new weights are kept as they are made, and then copied into the draft.
         self._require_room(2 * (job.summary().bytes - plan.saved_bytes()))
         if settings.half is None:
-            self._warn_of_unused_patterns((c.node, c.layer.stored) for c in plan.choices)
+            nodes = (x for x in all_nodes(job.model) if preparation.reads_weight(x))
+            stored = ((choice.node, choice.layer.stored) for choice in plan.choices)
+            self._warn_of_unused_patterns([*stored, *((node, None) for node in nodes)])
         waiting = float_bytes(c for c in plan.converted() if c.why_float == NEEDS_DATA)
         if (share := waiting / job.summary().bytes) > 0.5:
             self.warnings.append(
@@ -193,7 +197,7 @@ class Conversion:
         plan, is_stale = first_plan(self.job.model, settings), False
         if plan.converted():
             is_stale = self._raise_opset(opset_needed(plan, settings), "the integer operators")
-        if self.samples and self._apply(_named(_BEFORE)):
+        if self.samples and self._apply(self._named(_BEFORE)):
             is_stale = True
         if is_stale:
             plan = first_plan(self.job.model, settings)
@@ -263,6 +267,10 @@ class Conversion:
         self.prepared += changes
         return bool(changes)
 
+    def _named(self, names: Sequence[str]) -> list[Rule]:
+        folding = preparation.folding_rule(self.job.model, self.settings)
+        return [folding if x.name == folding.name else x for x in select() if x.name in names]
+
     def _inline_functions(self, why: str) -> None:
         if self.job.model.functions:
             self.job.model = InlinePass()(self.job.model).model
@@ -275,11 +283,6 @@ class Conversion:
             for pattern in self.settings.keep
             if not any(matches(pattern, *place) for place in places)
         )
-
-
-def _named(names: Sequence[str]) -> list[Rule]:
-    chosen = (rule for rule in select() if rule.name in names)
-    return [preparation.folding_rule() if r.name == "fold-constants" else r for r in chosen]
 
 
 @contextlib.contextmanager

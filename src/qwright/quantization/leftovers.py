@@ -10,6 +10,7 @@ from qwright.graph.walk import all_graphs, values_of
 from qwright.graph.weights import BIG
 from qwright.quantization.layers import SEEN_THROUGH
 from qwright.quantization.plan import KEPT, Plan
+from qwright.quantization.settings import Settings
 from qwright.report import FloatWeight, byte_size
 
 OVERRIDABLE = (
@@ -34,7 +35,9 @@ def readers_of(weight: ir.Value) -> Iterator[tuple[ir.Node, int] | None]:
                 yield node, slot
 
 
-def weights_left_float(model: ir.Model, plan: Plan, wider_than: int = 8) -> list[FloatWeight]:
+def weights_left_float(
+    model: ir.Model, plan: Plan, settings: Settings, wider_than: int = 8
+) -> list[FloatWeight]:
     """Return them, the largest first. The plan must not have been carried out yet."""
     choices = {(c.node, c.own_layer and c.layer.weight.slot): c for c in plan.choices}
     of_layers = {choice.layer.stored for choice in plan.choices if choice.own_layer}
@@ -49,6 +52,8 @@ def weights_left_float(model: ir.Model, plan: Plan, wider_than: int = 8) -> list
             return choice.refusal
         if (node, slot) in biases or (slot and operator(node) in _READ_SCALES):
             return None
+        if settings.keeps(node):
+            return KEPT
         return f"qwright has no narrower form for what {node.op_type} reads there"
 
     found = []
@@ -56,7 +61,9 @@ def weights_left_float(model: ir.Model, plan: Plan, wider_than: int = 8) -> list
         tensor = value.const_value if is_overridable(value) else constant_tensor(value)
         if tensor is None or not tensor.dtype.is_floating_point():
             continue
-        if tensor.dtype.bitwidth > wider_than and (value in of_layers or _is_weight(tensor)):
+        if tensor.dtype.bitwidth > wider_than and (
+            value in of_layers or _is_weight(tensor, is_overridable(value))
+        ):
             why = next(filter(None, map(reason, readers_of(value))), None)
             if is_overridable(value) and why != KEPT:
                 why = OVERRIDABLE
@@ -64,9 +71,9 @@ def weights_left_float(model: ir.Model, plan: Plan, wider_than: int = 8) -> list
     return sorted(found, key=lambda weight: -weight.bytes)
 
 
-def _is_weight(tensor: ir.TensorProtocol) -> bool:
+def _is_weight(tensor: ir.TensorProtocol, is_input: bool) -> bool:
     is_matrix = sum(size > 1 for size in tensor.shape.numpy()) > 1
-    return bool(tensor.nbytes >= (BIG if is_matrix else _LONG_VECTOR))
+    return bool(tensor.nbytes >= (BIG if is_matrix or is_input else _LONG_VECTOR))
 
 
 def leftover_warnings(weights: list[FloatWeight], before: int, after: int) -> Iterator[str]:
@@ -78,5 +85,9 @@ def leftover_warnings(weights: list[FloatWeight], before: int, after: int) -> It
             f" The largest is '{unasked[0].name}': {unasked[0].reason}."
         )
     if after > before:
-        why = "a weight is kept in float too" if weights else "its weights are too small to pay"
+        why = (
+            "a weight is kept in float too"
+            if weights
+            else "the new nodes and scales take more than is saved"
+        )
         yield f"The result is bigger than the input, by {byte_size(after - before)}: {why}."

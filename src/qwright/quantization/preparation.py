@@ -1,15 +1,16 @@
 """Bring a model's weights within the quantizer's reach, before it looks for layers."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor, is_overridable
-from qwright.graph.operators import is_read, operator
+from qwright.graph.operators import is_read, operator, producer, required
 from qwright.graph.retyping import converted
-from qwright.graph.walk import all_nodes
+from qwright.graph.walk import all_nodes, subgraphs
 from qwright.graph.weights import BIG, chunks
 from qwright.quantization.layers import SEEN_THROUGH, Layer
 from qwright.quantization.leftovers import readers_of
@@ -18,100 +19,140 @@ from qwright.quantization.operators.spec import SPECS
 from qwright.quantization.settings import Settings
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
-from qwright.rewrite.rule import ANY_NODE, REGISTRY, Outcome, Rule
+from qwright.rewrite.rule import REGISTRY, Outcome, Rule
+from qwright.rewrite.rules.folding import fold
 
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+_PARAMETER_SLOTS = 4  # later inputs of a layer are its states and masks
 
 
-def default_weights(model: ir.Model, settings: Settings, fed: Collection[str]) -> set[ir.Value]:
-    """Return the layers' parameters that are listed among the inputs, as old exporters do.
-
-    An input that the samples feed, that is tiny, or that is no layer's stays a default.
-    """
-    defaults = {v for v in model.graph.inputs if is_overridable(v) and v.name not in fed}
-    found: set[ir.Value | None] = set()
-    for layer in find_layers(model) if defaults else ():
-        if (
-            layer.stored in defaults
-            and layer.matrix.tensor.nbytes >= BIG
-            and not settings.keeps(layer.node, layer.stored)
-        ):
-            norms = (
-                n for n in layer.node.outputs[0].consumers() if n.op_type == "BatchNormalization"
-            )
-            found.update([layer.stored, layer.bias, *(v for norm in norms for v in norm.inputs)])
-    return defaults & found
+def hides_weights_in_functions(model: ir.Model) -> bool:
+    """Return whether a layer in a local function gets its weight or attributes from its caller."""
+    calls = (node for node in all_nodes(model) if node.op_identifier() in model.functions)
+    inner = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(_float_bytes(value) >= BIG for call in calls for value in call.inputs) or any(
+        node.op_type in SPECS and not operator(node) for node in inner
+    )
 
 
-def rules_for_weights(model: ir.Model, settings: Settings, fed: Collection[str]) -> list[Rule]:
-    """Return the rules that this model's layers need before they can be quantized."""
-    frozen, freeze = default_weights(model, settings, fed), REGISTRY["freeze-default-input"]
-
-    def freeze_weight(value: ir.Value, edit: Editor) -> Outcome:
-        return freeze.apply(value, edit) if value in frozen else None
-
+def unfusing_rules(model: ir.Model, settings: Settings) -> list[Rule]:
     def unfuse(node: ir.Node, edit: Editor) -> None:
         if not settings.keeps(node):
             SPECS[operator(node)].unfuse(node, edit)
 
-    rules = [replace(freeze, apply=freeze_weight)] * bool(frozen)
-    fused = {name for node in all_nodes(model) if (name := operator(node)) in SPECS}
-    fused = {name for name in fused if SPECS[name].is_fused}
-    if fused:
-        rules.append(Rule("unfuse-layer", tuple(fused), Fidelity.ROUNDING, "", unfuse, False))
-    return rules
+    names = set(map(operator, all_nodes(model)))
+    fused = tuple(name for name, spec in SPECS.items() if spec.is_fused and name in names)
+    return [Rule("unfuse-layer", fused, Fidelity.ROUNDING, "", unfuse, False)] * bool(fused)
 
 
-def has_computed_weights(model: ir.Model) -> bool:
-    """Return whether a float weight is read by a node whose result is a constant too."""
-    derived: set[ir.Value | None] = {None}
+@dataclass(frozen=True)
+class ComputedWeight:
+    """An input of a layer that nodes compute from stored tensors alone."""
+
+    nodes: set[ir.Node]
+    sources: set[ir.Value]
+
+
+def computed_weights(model: ir.Model, settings: Settings) -> Iterator[ComputedWeight]:
+    """Yield those that take more than a Transpose or a Cast, unless --keep names them."""
+    fixed: set[ir.Value | None] = {None}
     for node in all_nodes(model):
-        tensors = [constant_tensor(value) for value in node.inputs]
-        given = zip(node.inputs, tensors, strict=True)
-        if all(tensor is not None or value in derived for value, tensor in given):
-            derived.update(node.outputs)
-    weights = {v for node in all_nodes(model) for v in node.inputs if v and _is_big_float(v)}
-    readers = (reader for weight in weights for reader in readers_of(weight) if reader)
-    return any(node.outputs[0] in derived for node, _ in readers)
+        if not subgraphs(node) and all(
+            x in fixed or (x and x.is_initializer()) for x in node.inputs
+        ):
+            fixed.update(node.outputs)
+        elif operator(node) in SPECS:
+            for value in filter(fixed.__contains__, node.inputs[:_PARAMETER_SLOTS]):
+                found = _ancestry(value)
+                is_plain = all(operator(x) in (*SEEN_THROUGH, "Constant") for x in found.nodes)
+                is_kept = any(settings.keeps(node, source) for source in found.sources)
+                if not (is_plain or is_kept) and max(map(_float_bytes, found.sources), default=0):
+                    yield found
 
 
-def _is_big_float(value: ir.Value | None) -> bool:
-    tensor = constant_tensor(value)
-    return tensor is not None and tensor.dtype.is_floating_point() and tensor.nbytes >= BIG
+def _ancestry(value: ir.Value | None) -> ComputedWeight:
+    found, pending = ComputedWeight(set(), set()), [value]
+    while pending:
+        if (value := pending.pop()) is None:
+            continue
+        if (node := value.producer()) is None or operator(node) == "Constant":
+            found.sources.add(value)
+        elif node not in found.nodes:
+            found.nodes.add(node)
+            pending += node.inputs
+    return found
 
 
-def folding_rule() -> Rule:
-    """Return `fold-constants`, but for the Transposes that a layer sees through.
+def reads_weight(node: ir.Node) -> bool:
+    return any(_float_bytes(value) >= BIG for value in node.inputs)
 
-    A weight that stays as it is stored can be read from its file a slab at a time.
+
+def _float_bytes(value: ir.Value | None) -> int:
+    tensor = value.const_value if value and is_overridable(value) else constant_tensor(value)
+    return tensor.nbytes if tensor is not None and tensor.dtype.is_floating_point() else 0
+
+
+def freezing_rules(model: ir.Model, settings: Settings, fed: Collection[str]) -> list[Rule]:
+    """Return the rule for the layers' parameters that an old exporter has listed as inputs.
+
+    An input that the samples feed, that is tiny, or that is no layer's stays a default.
     """
-    fold = REGISTRY["fold-constants"]
+    defaults = {v for v in model.graph.inputs if is_overridable(v) and v.name not in fed}
+    if not defaults:
+        return []
+    found: set[ir.Value | None] = set()
+    for layer in find_layers(model):
+        is_weight = layer.stored in defaults and _float_bytes(layer.stored) >= BIG
+        if is_weight and not settings.keeps(layer.node, layer.stored):
+            norms = (
+                x for x in layer.node.outputs[0].consumers() if x.op_type == "BatchNormalization"
+            )
+            found.update([layer.stored, layer.bias, *(v for norm in norms for v in norm.inputs)])
+    for weight in computed_weights(model, settings):
+        found.update(weight.sources if max(map(_float_bytes, weight.sources)) >= BIG else ())
+    freeze, frozen = REGISTRY["freeze-default-input"], defaults & found
+
+    def apply(value: ir.Value, edit: Editor) -> Outcome:
+        return freeze.apply(value, edit) if value in frozen else None
+
+    return [replace(freeze, apply=apply)] * bool(frozen)
+
+
+def folding_rule(model: ir.Model, settings: Settings) -> Rule:
+    """Return `fold-constants` as the quantizer needs it.
+
+    A computed weight may grow the file by its source's size, since it will shrink by more. A
+    Transpose that a layer sees through stays, so that the weight can be read a slab at a time.
+    """
+    room = {
+        node: max(map(_float_bytes, weight.sources))
+        for weight in computed_weights(model, settings)
+        for node in weight.nodes
+    }
 
     def apply(node: ir.Node, edit: Editor) -> Outcome:
-        is_view = operator(node) in SEEN_THROUGH and _is_big_float(node.inputs[0])
-        if is_view and all(x and operator(x[0]) in SPECS for x in readers_of(node.outputs[0])):
-            return None
-        return fold.apply(node, edit)
+        weights = [value for value in node.inputs if value and _float_bytes(value) >= BIG]
+        if weights and node not in room:
+            readers = (reader and operator(reader[0]) for reader in readers_of(node.outputs[0]))
+            is_view = operator(node) in SEEN_THROUGH and all(name in SPECS for name in readers)
+            if is_view or any(settings.keeps(node, weight) for weight in weights):
+                return None
+        return fold(node, edit, room.get(node, 0))
 
-    return replace(fold, roots=(ANY_NODE,), apply=apply)
+    return replace(REGISTRY["fold-constants"], apply=apply)
 
 
 def narrow_float64(model: ir.Model, settings: Settings) -> int:
     """Make each layer with a float64 weight compute in float32. Returns how many there were."""
-    layers = [x for x in find_layers(model) if x.matrix.dtype == _DOUBLE]
-    nodes = {x.node: x for x in layers if not settings.keeps(x.node, x.stored) and _fits_float32(x)}
-    edit = Editor(model, settings.target) if nodes else None
-    made: dict[ir.Value, ir.Value] = {}
+    doubles = (layer for layer in find_layers(model) if layer.matrix.dtype == _DOUBLE)
+    layers = {x.node: x for x in doubles if _can_narrow(x) and not settings.keeps(x.node, x.stored)}
+    if not layers:
+        return 0
+    edit, made = Editor(model, settings.target), dict[ir.Value, ir.Value]()
 
-    def narrowed(node: ir.Node, value: ir.Value, edit: Editor) -> ir.Value:
-        if edit.shapes[value].dtype not in (_DOUBLE, None):
-            return value
-        if (
-            (step := value.producer())
-            and operator(step) in ("Identity", "Transpose")
-            and step.inputs[0]
-        ):
-            return edit.copy(step, node, [narrowed(node, step.inputs[0], edit)]).outputs[0]
+    def narrowed(node: ir.Node, value: ir.Value) -> ir.Value:
+        if (step := producer(value, "Identity", "Transpose")) is not None:
+            return edit.copy(step, node, [narrowed(node, required(step))]).outputs[0]
         if (tensor := constant_tensor(value)) is None or value.graph is None:
             return edit.op(node, "Cast", value, to=_FLOAT)
         if value not in made:
@@ -119,24 +160,25 @@ def narrow_float64(model: ir.Model, settings: Settings) -> int:
             made[value] = edit.constant(value.graph[0], converted(tensor, _FLOAT), name)
         return made[value]
 
-    for node in nodes:
-        assert edit is not None
-        copy = edit.copy(
-            node, node, [value and narrowed(node, value, edit) for value in node.inputs]
-        )
-        for old, new in _read_outputs(node, copy):
+    for node, layer in layers.items():
+        slots = _slots_typed_as_weight(layer, edit.opset)
+        inputs = [narrowed(node, x) if x and i in slots else x for i, x in enumerate(node.inputs)]
+        pairs = zip(node.outputs, edit.copy(node, node, inputs).outputs, strict=False)
+        for old, new in [pair for pair in pairs if is_read(pair[0])]:
             edit.replace(old, edit.op(node, "Cast", new, to=_DOUBLE))
-        edit.flush()
-    return len(nodes)
+    edit.flush()
+    return len(layers)
 
 
-def _read_outputs(node: ir.Node, copy: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
-    pairs = zip(node.outputs, copy.outputs, strict=False)
-    return iter([(old, new) for old, new in pairs if is_read(old)])
+def _slots_typed_as_weight(layer: Layer, opset: int) -> Collection[int]:
+    slots = range(len(layer.node.inputs))
+    if layer.node.domain:  # onnx has no schema for it, and those that run float64 take nothing else
+        return slots
+    types = [each.type_str for each in onnx.defs.get_schema(layer.node.op_type, opset).inputs]
+    types += types[-1:] * len(slots)  # the last may be variadic
+    return [slot for slot in slots if types[slot] == types[layer.weight.slot]]
 
 
-def _fits_float32(layer: Layer) -> bool:
-    if is_overridable(layer.stored):
-        return False
-    largest = np.finfo(np.float32).max
-    return all(np.abs(chunk).max(initial=0) <= largest for chunk in chunks(layer.matrix.tensor))
+def _can_narrow(layer: Layer) -> bool:
+    largest, values = np.finfo(np.float32).max, chunks(layer.matrix.tensor)
+    return not is_overridable(layer.stored) and all((np.abs(x) <= largest).all() for x in values)

@@ -52,7 +52,7 @@ class Gptq:
             order = _by_falling_energy(np.diagonal(block), together)
             backwards = block.take(order[::-1], axis=0).take(order[::-1], axis=1)
             backwards /= mean
-            _shrink(backwards, rows)
+            _shrink(backwards, rows, damping)
             backwards[np.diag_indices_from(backwards)] += damping
             try:
                 upper = _cholesky(backwards)[::-1, ::-1]
@@ -114,16 +114,18 @@ class Gptq:
         return result
 
 
-def _shrink(hessian: Array, rows: int) -> None:
+def _shrink(hessian: Array, rows: int, damping: float) -> None:
     """Scale the correlations down by the share of them that is chance, as Ledoit and Wolf do.
 
-    GPTQ would otherwise fit a few rows closely, and be worse than RTN on all others.
+    GPTQ would otherwise fit a few rows closely, and be worse than RTN on all others. The
+    `damping` that follows does a part of this.
     """
     diagonal = np.diagonal(hessian).copy()
     own, total = float(diagonal @ diagonal), float(diagonal.sum())
     by_chance = (total**2 - own) / rows
     observed = float(np.einsum("ij,ij->i", hessian, hessian).sum(dtype=float)) - own
-    hessian *= FLOAT32.type(1 - by_chance / observed if observed > by_chance else 0)
+    real = 1 - by_chance / observed if observed > by_chance else 0
+    hessian *= FLOAT32.type(min(real * (1 + damping), 1))
     np.fill_diagonal(hessian, diagonal)
 
 

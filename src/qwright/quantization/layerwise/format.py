@@ -106,7 +106,7 @@ class Layerwise:
         weights = self._rounder.round(plan.converted(), copy)
         outputs = convolutions.quantized_outputs(plan, self._evidence)
         plan, edit = plan.on(copy), Editor(copy.model, self._settings.target)
-        emitted = Emitted.of(plan, weights_left_float(copy.model, plan))
+        emitted = Emitted.of(plan, weights_left_float(copy.model, plan, self._settings))
         emitter = Emitter(edit, weights, self._settings)
         emitter.emit(plan, {copy[node]: params for node, params in outputs.items()})
         if not self._settings.blocks:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
-from qwright.graph.operators import MOVES_DATA, operator
+from qwright.graph.operators import MOVES_DATA, attribute, operator
 from qwright.quantization.masks import Masks, find_masks
 from qwright.quantization.mixed_precision.evidence import Magnitude, observed_hazards
 from qwright.quantization.mixed_precision.hazards import Hazards
@@ -27,6 +27,7 @@ _HEAVY = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 _HALF = "half"
 
 _SEQUENCE = "it shares a sequence, which cannot be cast, with something in float32"
+_CRASHES = "ONNX Runtime crashes when it fuses this Transpose with a MatMul in {half}"
 _FEWER_CASTS = "it lies beside float32 tensors, where {half} would take more Casts"
 
 
@@ -82,9 +83,17 @@ def assign_types(
     for unit, node in wiring.nodes.items():
         if node in in_float32:
             forced.setdefault(unit, FLOAT_FOR_THE_GOAL)
+        elif _moves_batch_into_product(node):
+            forced.setdefault(unit, _CRASHES)
     for node in long_sums(wiring.nodes.values(), wiring.shapes, settings.target.longest_half_sum):
         forced.setdefault(node, LONG_SUM)
     return TypeAssignment(settings.float_format, half, wiring, masks, _fewest_casts(wiring, forced))
+
+
+def _moves_batch_into_product(node: ir.Node) -> bool:
+    order = list(attribute(node, "perm", ())) if operator(node) == "Transpose" else []
+    moves = len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)) and 0 in order[-2:]
+    return moves and any(reader.op_type == "MatMul" for reader in node.outputs[0].consumers())
 
 
 def _fewest_casts(wiring: Wiring, forced: dict[Unit, str]) -> dict[Unit, str]:

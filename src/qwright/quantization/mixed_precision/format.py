@@ -80,6 +80,8 @@ class MixedPrecision:
         types = assign_types(copy.model, self._settings, self._signature, magnitudes, in_float32)
         plan, left = types.plan(self._scheme), types.plan(self._scheme, of_constants=True)
         clamped = Change("clamp-mask", Fidelity.LOSSY, len(types.masks.uses))
-        emitted = Emitted.of(plan, weights_left_float(copy.model, left, wider_than=16), [clamped])
+        emitted = Emitted.of(
+            plan, weights_left_float(copy.model, left, self._settings, wider_than=16), [clamped]
+        )
         emit_types(types, Editor(copy.model, self._settings.target))
         return emitted

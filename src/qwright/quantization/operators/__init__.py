@@ -4,6 +4,7 @@ import importlib
 import itertools
 import pkgutil
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from qwright.graph.constants import constant_tensor, is_overridable
 from qwright.graph.operators import DQ, attribute, operand, operator, producer, required
 from qwright.graph.walk import all_nodes
 from qwright.quantization.layers import Layer, WeightMatrix
-from qwright.quantization.operators.spec import SPECS, Ranks
+from qwright.quantization.operators.spec import SPECS, LazyShapes
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
@@ -29,13 +30,25 @@ class _Stored(NamedTuple):
 
 def find_layers(model: ir.Model) -> Iterator[Layer]:
     """Yield every layer, with those that are quantized already or that a caller may override."""
-    ranks, numbers = Ranks(model), itertools.count()
+    layers = list(_declared_layers(model))
+    particular = {x.stored: x.matrix for x in reversed(layers) if x.weight.rows or x.weight.kernels}
+    for layer in layers:
+        # Any axes suit a weight that is only dequantized, so it can share another reader's values.
+        matrix = particular.get(layer.stored, layer.matrix)
+        shares = (
+            not (layer.weight.rows or layer.weight.kernels) and matrix.dtype == layer.matrix.dtype
+        )
+        yield replace(layer, matrix=matrix) if shares else layer
+
+
+def _declared_layers(model: ir.Model) -> Iterator[Layer]:
+    shapes, numbers = LazyShapes(model), itertools.count()
     for node in all_nodes(model):
         if (spec := SPECS.get(operator(node))) is None or not any(v.name for v in node.outputs):
             continue
         found = {i: own for i, value in enumerate(node.inputs) if value and (own := _trace(value))}
-        shapes = {i: tuple(s.tensor.shape.numpy()[a] for a in s.order) for i, s in found.items()}
-        for weight in spec.weights(node, shapes, ranks) if found else ():
+        stored = {i: tuple(s.tensor.shape.numpy()[a] for a in s.order) for i, s in found.items()}
+        for weight in spec.weights(node, stored, shapes) if found else ():
             value, tensor, order, dtype = found[weight.slot]
             inner = tuple(order[axis] for axis in weight.inner_axes)
             columns = tuple(axis for axis in order if axis not in inner)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from qwright.graph.operators import MICROSOFT, attribute, operand
 from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.layers import Weight
-from qwright.quantization.operators.spec import OpSpec, Ranks
+from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.quantization.rows import Rows
 from qwright.targets import Kernel
@@ -21,7 +21,7 @@ class Attention(OpSpec):
     bias_slot = 2
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         has_kernel = (  # QAttention takes fewer inputs and attributes
             operand(node, 2) is not None
@@ -51,6 +51,6 @@ class EmbedLayerNormalization(OpSpec):
     operators = (f"{MICROSOFT}.EmbedLayerNormalization",)
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         return (Weight(slot, (1,)) for slot in (2, 3, 4) if slot in stored)

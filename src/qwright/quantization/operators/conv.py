@@ -8,7 +8,7 @@ from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, Q, attribute, operand, producer
 from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.layers import Weight
-from qwright.quantization.operators.spec import OpSpec, Ranks
+from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.quantization.rows import Rows, Window
 from qwright.rewrite.quantizers import add_quantizer
@@ -23,7 +23,7 @@ class Conv(OpSpec):
     bias_slot = 2
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         if not (shape := stored.get(1, ())[2:]):
             return
@@ -53,7 +53,7 @@ class ConvTranspose(OpSpec):
     bias_slot = 2
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         if 1 in stored:
             yield Weight(1, (*range(2, len(stored[1])), 0))

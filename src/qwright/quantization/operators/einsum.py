@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, required
 from qwright.quantization.layers import Layer, Weight
-from qwright.quantization.operators.spec import PRODUCT_KERNELS, Product, Ranks
+from qwright.quantization.operators.spec import PRODUCT_KERNELS, LazyShapes, Product
 from qwright.quantization.rows import Rows
 from qwright.rewrite.editor import Editor
 
@@ -65,19 +65,24 @@ class Einsum(Product):
     operators = ("Einsum",)
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         for slot, shape in stored.items():
             is_pair = len(node.inputs) == 2 and len(stored) == 1
-            found = is_pair and _Equation.of(node, slot, ranks.of(required(node, 1 - slot)))
+            found = is_pair and _Equation.of(node, slot, shapes.rank(required(node, 1 - slot)))
             if not (found and found.summed and found.columns and found.has_rows):
                 yield Weight(slot, tuple(range(len(shape) - 1)))
                 continue
             inner = tuple(map(found.weight.index, found.summed))
             rows = Rows(tuple(map(found.given.index, found.summed)))
-            yield Weight(slot, inner, PRODUCT_KERNELS * found.is_product, rows, 1 - slot)
+            pairs = zip(inner, rows.axes, strict=True)
+            given = required(node, 1 - slot)
+            if any((shape[own] == 1) != shapes.is_one(given, other) for own, other in pairs):
+                yield Weight(slot, inner)  # a summed axis is broadcast
+            else:
+                yield Weight(slot, inner, PRODUCT_KERNELS * found.is_product, rows, 1 - slot)
 
-    def rows(self, layer: Layer, edit: Editor) -> ir.Value:
+    def input_rows(self, layer: Layer, edit: Editor) -> ir.Value:
         found = _equation(layer, edit)
         value = _reordered(layer, layer.input, found.given, found.positions + found.summed, edit)
         if len(found.summed) == 1:

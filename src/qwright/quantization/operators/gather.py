@@ -7,7 +7,7 @@ import onnx_ir as ir
 from qwright.graph.operators import attribute, required
 from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.layers import Weight
-from qwright.quantization.operators.spec import OpSpec, Ranks
+from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.targets import Kernel
 
@@ -17,7 +17,7 @@ class Gather(OpSpec):
     priced_as = "Gather"
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         if 0 in stored:
             rank = len(stored[0])

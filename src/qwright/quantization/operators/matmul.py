@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, required
 from qwright.quantization.layers import Layer, Weight
-from qwright.quantization.operators.spec import PRODUCT_KERNELS, Product, Ranks
+from qwright.quantization.operators.spec import PRODUCT_KERNELS, LazyShapes, Product
 from qwright.quantization.rows import Rows
 from qwright.rewrite.editor import Editor
 
@@ -19,7 +19,7 @@ class MatMul(Product):
     bias_slot = 2
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         slot = 1 if 1 in stored else 0
         if slot not in stored:
@@ -29,7 +29,7 @@ class MatMul(Product):
             yield Weight(slot, (inner[slot],))
             return
         axis, other = inner[1 - slot], required(node, 1 - slot)
-        can_transpose = node.op_type == "Gemm" or (slot, axis) == (1, -1) or ranks.of(other)
+        can_transpose = node.op_type == "Gemm" or (slot, axis) == (1, -1) or shapes.rank(other)
         has_kernels = len(stored[slot]) == 2 and bool(can_transpose)
         yield Weight(
             slot,
@@ -41,7 +41,7 @@ class MatMul(Product):
             gives_output=has_kernels and slot == 1,
         )
 
-    def rows(self, layer: Layer, edit: Editor) -> ir.Value:
+    def input_rows(self, layer: Layer, edit: Editor) -> ir.Value:
         is_last = layer.weight.rows == Rows((-1,))
         return layer.input if is_last else _transposed(layer, layer.input, edit)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qwright.graph.operators import MICROSOFT, attribute, operand
 from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.layers import Weight
-from qwright.quantization.operators.spec import OpSpec, Ranks
+from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.quantization.rows import Rows
 from qwright.targets import Kernel
@@ -22,7 +22,7 @@ class Recurrent(OpSpec):
     bias_slot = 3
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         has_kernel = (
             node.op_type == "LSTM"

@@ -21,8 +21,8 @@ PRODUCT_KERNELS = (Kernel.DYNAMIC_INT8, Kernel.STATIC_INT8, Kernel.BLOCKED)
 
 
 @dataclass
-class Ranks:
-    """The ranks of a model's tensors, inferred only if a spec asks."""
+class LazyShapes:
+    """The shapes of a model's tensors, inferred only if a spec asks."""
 
     model: ir.Model
 
@@ -30,8 +30,13 @@ class Ranks:
     def _shapes(self) -> Shapes:
         return Shapes(self.model)
 
-    def of(self, value: ir.Value) -> int | None:
+    def rank(self, value: ir.Value) -> int | None:
         return self._shapes[value].rank
+
+    def is_one(self, value: ir.Value, axis: int) -> bool:
+        """Return whether an axis is known to have the size 1."""
+        dims = self._shapes[value].shape
+        return dims is not None and axis < len(dims) and dims[axis] == 1
 
 
 class OpSpec:
@@ -46,7 +51,7 @@ class OpSpec:
         SPECS.update(dict.fromkeys(cls.operators, cls()))
 
     def weights(
-        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], ranks: Ranks
+        self, node: ir.Node, stored: Mapping[int, tuple[int, ...]], shapes: LazyShapes
     ) -> Iterator[Weight]:
         """Yield the node's weights. `stored` has the shape of each input that could be one."""
         return iter(())
@@ -62,15 +67,15 @@ class OpSpec:
 class Product(OpSpec):
     """An operator that is rows times a matrix, and so can have all of `PRODUCT_KERNELS`."""
 
-    def rows(self, layer: Layer, edit: Editor) -> ir.Value:
+    def input_rows(self, layer: Layer, edit: Editor) -> ir.Value:
         """Return the input with its channels along one last axis."""
         return layer.input
 
     def result(self, layer: Layer, product: ir.Value, edit: Editor) -> ir.Value:
         """Return the node's output, given the product with its columns along the last axis."""
-        return product
+        return product if layer.bias is None else edit.op(layer.node, "Add", product, layer.bias)
 
     def emit(self, choices: Sequence["Choice"], emitter: "Emitter") -> Sequence[ir.Value]:
         (choice,) = choices
-        product = emitter.product(choice, self.rows)
+        product = emitter.product(choice, self.input_rows)
         return [self.result(choice.layer, product, emitter.edit)]

@@ -54,7 +54,11 @@ class StaticQdq:
             for node, choice in choices.items()
         }
         refused = [Choice(node, _DECLINED, refusal=why) for node, why in units.refusals.items()]
-        layers = (c for c in first_plan(model, settings).converted() if c.node in units.unsupported)
+        layers = (
+            c
+            for c in first_plan(model, settings).converted()
+            if c.node in units.unsupported or c.node.graph is not model.graph
+        )
         narrow = [choice.with_float_arithmetic(NO_KERNEL) for choice in layers]
         self.plan = Plan([*(own[0][0] for own in self._options.values()), *refused, *narrow])
         self._losses = evidence.losses(settings.effort) if settings.mixes_widths else None
@@ -92,7 +96,7 @@ class StaticQdq:
         raised = [choice.node for choice in plan.choices if choice.refusal == FLOAT_FOR_THE_GOAL]
         units.leave_out(raised, FLOAT_FOR_THE_GOAL)
         clamped = Change("clamp-mask", Fidelity.LOSSY, self._clamped)
-        emitted = Emitted.of(plan, weights_left_float(copy.model, plan), [clamped])
+        emitted = Emitted.of(plan, weights_left_float(copy.model, plan, self._settings), [clamped])
         params = {(copy[root], bits): own for (root, bits), own in self._evidence.params.items()}
         QdqEmitter(Emitter(edit, weights, self._settings), units, params, self._settings).emit(plan)
         return emitted

@@ -44,6 +44,11 @@ def lift_constant(node: ir.Node, edit: Editor) -> None:
 @rule(ANY_NODE, Fidelity.EXACT)
 def fold_constants(node: ir.Node, edit: Editor) -> Outcome:
     """Compute a node whose inputs are all constant, unless that would make the file grow."""
+    return fold(node, edit, 0)
+
+
+def fold(node: ir.Node, edit: Editor, room: int) -> Outcome:
+    """Fold a node whose results take at most `room` bytes more than it frees."""
     if not _reads_only_constants(node):
         return None
     if not is_pure(node):
@@ -54,10 +59,15 @@ def fold_constants(node: ir.Node, edit: Editor) -> Outcome:
     facts = [edit.shapes[value] for value in outputs]
     if math.inf in map(_bytes, facts + [edit.shapes[v] for v in node.inputs if v]):
         return Declined("an input or the result is not a numeric tensor of known size")
-    if operator(node) in ("Cast", "CastLike") and _holds_codes(edit.shapes[required(node)]):
+    unpacks = operator(node) == "BitShift" and _bytes(facts[0]) > _bytes(
+        edit.shapes[required(node)]
+    )
+    if (unpacks or operator(node) in ("Cast", "CastLike")) and _holds_codes(
+        edit.shapes[required(node)]
+    ):
         return Declined("it would expand a quantized weight")
     freed = sum(_bytes_freed(value, node, edit) for value in dict.fromkeys(node.inputs) if value)
-    if sum(map(_bytes, facts)) > freed + GROWTH_ALLOWED:
+    if sum(map(_bytes, facts)) > freed + room + GROWTH_ALLOWED:
         return Declined("the file would grow")
     results = _evaluate(node, outputs, facts, edit)
     if isinstance(results, Declined):
