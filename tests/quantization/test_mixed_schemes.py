@@ -77,3 +77,16 @@ def test_a_hessian_grows_with_its_weight(rows, columns):
     widths = block_widths(rows, columns)
     assert sum(widths) == rows and not any(width % 256 for width in widths[:-1])
     assert sum(width**2 for width in widths) <= rows * max(4 * columns, 1024)
+
+
+def test_a_norms_smoothing_never_reaches_a_shared_weight():
+    gain = np.float32([4] * 16 + [1] * (WIDTH - 16))
+    weights = {name: RNG.standard_normal((WIDTH, WIDTH), "f") for name in "wv"}
+    model = parse(
+        f"""g (int64[N,S] input_ids) => (float[N,S,{WIDTH}] y) {{
+            e = Gather(table, input_ids) n = LayerNormalization(e, gain)
+            a = MatMul(n, w) b = MatMul(n, v) c = MatMul(e, v) y = Sum(a, b, c) }}""",
+        weights=weights | {"table": RNG.standard_normal((400, WIDTH), "f"), "gain": gain},
+    )
+    result = qwright.quantize(model, verify=False)
+    assert sqnr(run(model, UNSEEN)["y"], run(result, UNSEEN)["y"]) > 25

@@ -30,7 +30,7 @@ class Masks:
 
 
 def find_masks(model: ir.Model, floor: float, *, infinite: bool = False) -> Masks:
-    """Constants under `floor` and, if asked, -inf. Those that meet count together or not at all."""
+    """Find the masks under `floor` and, if asked, -inf. Those that meet count all or not at all."""
     flow = _Flow(floor, infinite)
     flow.visit(model.graph)
     spoiled, pending = set[ir.Value](), flow.escapes

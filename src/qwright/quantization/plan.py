@@ -71,7 +71,7 @@ class Choice:
         return bias.ravel() if self.output_smoothing is None else bias / self.output_smoothing
 
     def with_scheme(self, scheme: Scheme, why_float: str | None = None) -> "Choice":
-        """A convolution keeps its smoothing, which its neighbours count on."""
+        """Return it in another scheme. A convolution keeps the smoothing of its neighbours."""
         smoothing = self.smoothing if self.own_layer and self.layer.window else None
         plain = replace(self, smoothing=smoothing, shift=None, input_params=None)
         return replace(plain, scheme=scheme, why_float=why_float)

@@ -103,7 +103,7 @@ class Rounder:
             )
 
     def _inputs(self, first: Choice, sharing: Sequence[Choice]) -> _Inputs:
-        """Beside 4-bit weights, GPTQ gains too little on those of 8 bits."""
+        """Return a weight's Hessians. Beside 4-bit weights, GPTQ gains too little at 8 bits."""
         blocks, narrowest = first.scheme.blocks, self._settings.bits
         fitted = sharing if narrowest == 8 or (blocks and blocks.bits < 8) else ()
         pairs = (
@@ -114,7 +114,7 @@ class Rounder:
         return _Inputs(hessians, blocks, fingerprint(first.row_factors()))
 
     def _request(self, sharing: Sequence[Choice]) -> _Request:
-        """Only a weight with one reader is smoothed."""
+        """Return how to round a weight for all its readers. A shared one is never smoothed."""
         settings, first, layer = self._settings, sharing[0], sharing[0].layer
         is_multiplied = any(choice.is_integer_product for choice in sharing)
         least_scale: Array | float = 0

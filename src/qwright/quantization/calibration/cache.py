@@ -38,6 +38,20 @@ def _content(thing: object) -> object:
     return list(map(_content, thing)) if isinstance(thing, list | tuple) else thing
 
 
+class ArrayFile:
+    """Takes each array to disk as it comes."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.path = Path(tempfile.mkdtemp(dir=scratch), "arrays")
+        self.path.touch()
+        self.index: list[tuple[str, int, tuple[int, ...], int]] = []
+
+    def append(self, name: str, array: Array) -> None:
+        with self.path.open("ab") as file:
+            self.index.append((name, ir.DataType.from_numpy(array.dtype), array.shape, file.tell()))
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
 @dataclass(frozen=True)
 class StatisticsCache:
     """Until `of` names a model and its samples, it keeps arrays for this run only."""
@@ -66,7 +80,11 @@ class StatisticsCache:
 
         Those that are `lasting` may become a part of the result.
         """
-        found = self.fetch(key) or self.keep(key, compute())
+        if (found := self.fetch(key)) is None:
+            file = ArrayFile(self.scratch)
+            for name, array in compute():
+                file.append(name, array)
+            found = self.keep(key, file)
         if lasting and self.outlives_scratch:
             return {name: [ir.Tensor(t.numpy()) for t in own] for name, own in found.items()}
         return found
@@ -77,14 +95,8 @@ class StatisticsCache:
         entry = self.shared.fetch(self._key(key), self.scratch)
         return None if entry is None else _opened(entry)
 
-    def keep(self, key: object, arrays: Iterable[tuple[str, Array]]) -> Tensors:
-        """Write each array to disk as it comes."""
-        index = []
-        with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as file:
-            for name, array in arrays:
-                index.append((name, ir.DataType.from_numpy(array.dtype), array.shape, file.tell()))
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        entry = Entry(index, [Path(file.name)])
+    def keep(self, key: object, file: ArrayFile) -> Tensors:
+        entry = Entry(file.index, [file.path])
         if self.shared is not None and self.subject is not None:
             self.shared.store(self._key(key), entry)
         return _opened(entry)

@@ -1,7 +1,7 @@
 """Observe the tensors that may be quantized and the layers' Hessians, unless they are cached."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qwright.graph.names import Names
 from qwright.kernels.formats import Array
 from qwright.quantization.calibration.activations import Activation, images_between
-from qwright.quantization.calibration.cache import StatisticsCache
+from qwright.quantization.calibration.cache import ArrayFile, StatisticsCache, Tensors, fingerprint
 from qwright.quantization.calibration.hessians import Hessian, HessianObserver, block_widths
 from qwright.quantization.calibration.sequential import Observer, Sample, run_sequentially
 from qwright.quantization.calibration.statistics import ChannelStatistics
@@ -57,45 +57,51 @@ def observe(
     calibration: Calibration, activations: Sequence[Activation], layers: Sequence[Layer]
 ) -> dict[Layer, Hessian]:
     """Fill in each activation's statistics, and return the Hessians of these layers."""
-    model, samples, cache = calibration.model, calibration.samples, calibration.cache
-    of_channels = list(map(_channel_observer, activations))
+    of_channels = {activation: _channel_observer(activation) for activation in activations}
     of_hessians = _hessian_observers(layers)
     # Fusions change last bits, so every format taps the same tensors, whatever the cache holds.
-    images = images_between(model.graph, [layer for layer in layers if layer.window])
-    every: tuple[Observer[Any], ...] = (*of_channels, *of_hessians.values())
-    tapped = sorted({*(str(image.value.name) for image in images), *(x.tensor for x in every)})
-    names = list(map(repr, of_channels))
-    keys = ("channels", names, tapped), ("hessians", list(map(repr, of_hessians.values())), tapped)
-    channels, hessians = map(cache.fetch, keys)
-    observers: list[Observer[Any]] = [*of_channels] if channels is None else []
-    observers += dict.fromkeys(of_hessians.values()) if hessians is None else ()
-    require_room(cache.scratch, statistics=sum(observer.nbytes for observer in observers))
-    gathered: list[tuple[str, Array]] = []
+    images = images_between(calibration.model.graph, [layer for layer in layers if layer.window])
+    kinds: list[Sequence[Observer[Any]]] = [
+        list(of_channels.values()),
+        list(dict.fromkeys(of_hessians.values())),
+    ]
+    found = _statistics(calibration, kinds, {str(image.value.name) for image in images})
+    for activation, observer in of_channels.items():
+        if tensors := found.get(repr(observer)):
+            activation.statistics = ChannelStatistics.of([tensor.numpy() for tensor in tensors])
+    names = {layer: repr(observer) for layer, observer in of_hessians.items()}
+    hessians = {name: Hessian.of(name, found[name]) for name in names.values() if name in found}
+    return {layer: hessians[name] for layer, name in names.items() if name in hessians}
 
-    def hessian_arrays() -> Iterator[tuple[str, Array]]:
-        for observer, found in run_sequentially(model, observers, samples, cache.scratch, tapped):
-            arrays = [(repr(observer), array) for array in found.arrays()]
-            if isinstance(observer, HessianObserver):
-                yield from arrays
-            else:
-                gathered.extend(arrays)
-            del found, arrays  # before the next part runs
 
-    if hessians is None and of_hessians:
-        hessians = cache.keep(keys[1], hessian_arrays())
-    else:
-        list(hessian_arrays())
-    if channels is None and activations:
-        channels = cache.keep(keys[0], gathered)
-    for activation, name in zip(activations, names, strict=True):
-        if channels and name in channels:
-            activation.statistics = ChannelStatistics.of([t.numpy() for t in channels[name]])
-    found = {name: Hessian.of(name, tensors) for name, tensors in (hessians or {}).items()}
-    return {x: found[repr(own)] for x, own in of_hessians.items() if repr(own) in found}
+def _statistics(
+    calibration: Calibration, kinds: Sequence[Sequence[Observer[Any]]], tapped: set[str]
+) -> Tensors:
+    """Return each observer's arrays. The kinds that the cache lacks are gathered in one pass."""
+    model, samples, cache = calibration.model, calibration.samples, calibration.cache
+    taps = sorted(tapped.union(observer.tensor for kind in kinds for observer in kind))
+    found: Tensors = {}
+    waiting: dict[str, ArrayFile] = {}
+    files: dict[Observer[Any], ArrayFile] = {}
+    for kind in filter(None, kinds):
+        key = fingerprint(list(map(repr, kind)), taps)
+        if (cached := cache.fetch(key)) is not None:
+            found |= cached
+        else:
+            waiting[key] = ArrayFile(cache.scratch)
+            files |= dict.fromkeys(kind, waiting[key])
+    require_room(cache.scratch, statistics=sum(observer.nbytes for observer in files))
+    for observer, statistics in run_sequentially(model, list(files), samples, cache.scratch, taps):
+        for array in statistics.arrays():
+            files[observer].append(repr(observer), array)
+        del statistics  # before the next part runs
+    for key, file in waiting.items():
+        found |= cache.keep(key, file)
+    return found
 
 
 def _channel_observer(activation: Activation) -> ChannelObserver:
-    """An input of the model is seen in the part of its first reader."""
+    """Return its observer. An input of the model is seen in the part of its first reader."""
     name, readers = str(activation.value.name), activation.readers
     at = readers[0].name if readers and activation.value.producer() is None else name
     blocks = activation.fast_blocks
@@ -106,7 +112,7 @@ def _channel_observer(activation: Activation) -> ChannelObserver:
 
 
 def _hessian_observers(layers: Sequence[Layer]) -> dict[Layer, HessianObserver]:
-    """Layers of one graph that multiply the same rows share their Hessian."""
+    """Return each layer's observer. Those of one graph that multiply the same rows share one."""
     alike: dict[tuple[ir.Value, Rows, ir.Graph | None], list[Layer]] = defaultdict(list)
     for layer in layers:
         if layer.weight.rows is not None and layer.groups == 1:

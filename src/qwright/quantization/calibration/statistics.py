@@ -191,7 +191,7 @@ def finite(rows: Array) -> Array:
 
 
 def without_outlier_rows(rows: Array) -> Array:
-    """Scale them down. A language model's first token can outweigh all others a thousandfold."""
+    """Scale outlier rows down. A language model's first token can outweigh all the others."""
     energy = np.einsum("rc,rc->r", rows, rows, dtype=FLOAT64)
     most = _LARGEST_ROW * np.median(energy)
     if not 0 < most < energy.max():

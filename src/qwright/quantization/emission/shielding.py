@@ -18,7 +18,7 @@ def shield(edit: Editor) -> None:
 
 
 def keep_in_float(node: ir.Node, edit: Editor) -> None:
-    """The runtime would quantize a float weight between a DQ and a Q, with one scale for it all."""
+    """Keep the runtime from quantizing a float weight between a DQ and a Q with one scale."""
     if operator(node) in ("Conv", "ConvTranspose", "Gemm"):
         unit, given = NodeUnit.around(node), required(node)
         if unit.inputs[0] and unit.output and not unit.inputs[1]:
@@ -26,7 +26,7 @@ def keep_in_float(node: ir.Node, edit: Editor) -> None:
 
 
 def _keep_product_in_integers(add: ir.Node, edit: Editor) -> None:
-    """Given a matrix or a fixed shape, the runtime would make MatMul and Add a float Gemm."""
+    """Keep the runtime from making a float Gemm of an integer MatMul and an Add."""
     for value in add.inputs:
         product = producer(value, "MatMul")
         if product is not None and all(NodeUnit.around(product).inputs):

@@ -65,7 +65,7 @@ def kernels_for(layer: Layer, settings: Settings) -> set[Kernel]:
 
 
 def opset_needed(plan: Plan, settings: Settings) -> int:
-    """With data, any layer may get a static range, and so a DQ with a scale for each channel."""
+    """Return the oldest opset for a plan. With data, any layer may get a DQ for each channel."""
     if (form := settings.blocks) is not None and not settings.target.has_block_kernels:
         return 25 if form.bits == 2 else 21
     if all(choice.scheme.kernel is Kernel.INT8_TABLE for choice in plan.converted()):
@@ -92,7 +92,7 @@ def _int8_scheme(
 def _blocked_scheme(
     layer: Layer, kernels: Collection[Kernel], settings: Settings, in_blocks: Collection[ir.Value]
 ) -> Scheme:
-    """Without a kernel for blocks, 8 bits and narrow layers are better off with plain int8."""
+    """Return blocks, or plain int8 where a layer is narrow or has 8 bits and no kernel."""
     form = settings.blocks
     assert form is not None
     if layer.inner_size <= form.size // 2:

@@ -29,7 +29,7 @@ _USUAL_ROWS = 32  # in a sample, where nothing shows how many there are
 
 
 class Evidence:
-    """Without a calibration, it is empty."""
+    """The statistics of one plan's layers. Without a calibration, there are none."""
 
     def __init__(self, plan: Plan, settings: Settings, calibration: Calibration | None) -> None:
         self.calibration, self._has_data = calibration, settings.has_data
@@ -52,16 +52,9 @@ class Evidence:
         seen = [x for x in self.images + self.products if x.statistics.rows and x is x.decider]
         found = on_this_machine(lambda activation: self._candidates(activation, settings), seen)
         self.candidates = dict(zip(seen, found, strict=True))
-        images = {image.value: image for image in self.images}
-        inputs = {layer: images[layer.input].decider for layer in self.convolutions}
-        inputs |= {
-            layer: activation for activation in self.products for layer in activation.readers
-        }
-        self.inputs = {layer: own for layer, own in inputs.items() if own in self.candidates}
-        self._rows = {x: hessian.rows for x, hessian in self.hessians.items()}
-        self._rows |= {x: own.statistics.rows for x, own in self.inputs.items()}
-        self._rows |= {x: images[clamped_output(x.node)].statistics.rows for x in self.convolutions}
+        self.inputs = {x: own for x, own in self._inputs().items() if own in self.candidates}
         self.sample_count = len(calibration.samples.feeds) if calibration else 1
+        self._rows = self._rows_seen()
         self.usual_rows = statistics.median(
             self._rows.values() or [_USUAL_ROWS * self.sample_count]
         )
@@ -83,7 +76,7 @@ class Evidence:
         return 0 if is_lookup else layer.size * self._rows.get(layer, self.usual_rows)
 
     def may_smooth(self, activation: Activation) -> bool:
-        """Smoothing changes the weights, so a shared one could no longer be stored once."""
+        """Return whether the weights around it can take its factors. A shared one cannot."""
         nodes = [activation.writer, *(layer.node for layer in activation.readers)]
         is_private = self._sharing.isdisjoint(nodes)
         return is_private and (not activation.is_image or can_be_equalized(activation))
@@ -127,9 +120,26 @@ class Evidence:
     def _work(self) -> float:
         return sum(map(self.multiply_adds, self._choices)) / self.sample_count
 
+    def _inputs(self) -> dict[Layer, Activation]:
+        """Return the activation that sets the range of each integer layer's input."""
+        images = {image.value: image.decider for image in self.images}
+        found = {layer: images[layer.input] for layer in self.convolutions}
+        return found | {layer: each for each in self.products for layer in each.readers}
+
+    def _rows_seen(self) -> dict[Layer, int]:
+        """Return how many rows each layer multiplied, over all the samples."""
+        images = {image.value: image.statistics.rows for image in self.images}
+        found = {layer: hessian.rows for layer, hessian in self.hessians.items()}
+        found |= {layer: own.statistics.rows for layer, own in self.inputs.items()}
+        return found | {layer: images[clamped_output(layer.node)] for layer in self.convolutions}
+
     def _candidates(self, activation: Activation, settings: Settings) -> list[Candidate]:
-        """Factors fitted to generated samples would magnify the outliers that those never show."""
+        """Return the ways to quantize a tensor. Without data, only a norm's smoothing is tried.
+
+        Factors fitted to generated samples would magnify the outliers that those never show.
+        """
+        may_smooth = self.may_smooth(activation)
         if settings.has_data:
-            return candidates(activation, settings, may_smooth=self.may_smooth(activation))
-        given = self._choices[activation.readers[0]].smoothing
+            return candidates(activation, settings, may_smooth=may_smooth)
+        given = self._choices[activation.readers[0]].smoothing if may_smooth else None
         return candidates(activation, settings, may_smooth=False, given=given)

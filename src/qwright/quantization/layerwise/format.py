@@ -79,7 +79,7 @@ class Layerwise:
         }
         units = {choice.node: unit for unit, own in self._options.items() for choice in own[0]}
         alternatives = self._alternatives(prices) if search else {}
-        return Ranking(offers, list(prices.links(units)), alternatives)
+        return Ranking(offers, list(prices.links(units, one_by_one=search is None)), alternatives)
 
     def default_budgets(self, ranking: Ranking, goal: Goal) -> Sequence[Budget]:
         evidence, plan, target = self._evidence, self.plan, self._settings.target
@@ -148,7 +148,7 @@ class Layerwise:
 
 
 def _cheapest_first(options: list[Group], prices: Prices) -> list[Group]:
-    """The options are in order, but for the integer products, of which any may be the fastest."""
+    """Move the fastest of the integer options to the front."""
     integer = [x for x in options if any(choice.is_integer_product for choice in x)]
     first = min(integer or options[:1], key=lambda option: prices.offer(option).time)
     return sorted(options, key=lambda option: option is not first)

@@ -16,7 +16,7 @@ Group = Sequence[Choice]  # for layers that change together
 
 
 def groups_of(plan: Plan) -> Iterator[Group]:
-    """Layers change together if they share a node, a weight, or an input that is quantized once."""
+    """Yield the layers that share a node, a weight, or an input that is quantized once."""
 
     def ties(choice: Choice) -> Iterator[Hashable]:
         layer = choice.layer
@@ -114,7 +114,7 @@ def _treated(choice: Choice, candidate: Candidate | None, evidence: Evidence) ->
 def _in_8_bit_blocks(
     group: Group, evidence: Evidence, settings: Settings
 ) -> Iterator[list[Choice]]:
-    """MatMulNBits quantizes its input a block of a row at a time, so outliers hardly hurt it."""
+    """Yield the group as 8-bit MatMulNBits, which outliers hardly hurt, if that is fast."""
     if not settings.mixes_in_blocks:
         return
     found = []

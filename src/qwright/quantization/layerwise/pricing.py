@@ -52,14 +52,25 @@ class Prices:
             is_coarse=any(c.layer.window and c.is_integer_product for c in group),
         )
 
-    def links(self, units: Mapping[ir.Node, Hashable]) -> Iterator[Link]:
-        """Yield the tensors between convolutions. `units` has each convolution's."""
+    def links(self, units: Mapping[ir.Node, Hashable], *, one_by_one: bool) -> Iterator[Link]:
+        """Yield the tensors between convolutions. `units` has each convolution's.
+
+        If they leave integers `one_by_one`, each pays for the residual chain that it breaks.
+        A search takes many of a chain together, and would pay for it many times.
+        """
         evidence, leave = self._evidence, self._target.element_costs.leave_codes
 
         def units_of(nodes: list[ir.Node]) -> list[Hashable]:
             return list(dict.fromkeys(units[node] for node in nodes))
 
         written = {image.writer: image for image in evidence.images if image.writer}
+        convolutions = {layer.node for layer in evidence.convolutions}
+        joined: dict[Activation, list[Activation]] = {}  # what connectors make of each image
+        chain: dict[Activation, int] = {}  # how many of them follow one another
+        for image in reversed(evidence.images):
+            readers = (node for node in image.value.consumers() if node not in convolutions)
+            joined[image] = [written[node] for node in readers if node in written]
+            chain[image] = max((1 + chain.get(each, 0) for each in joined[image]), default=0)
         nearest: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)
         for image in evidence.images:  # in the graph's order
             source = image.writer.inputs[0] if image.writer else None
@@ -69,12 +80,14 @@ class Prices:
             error = best(evidence.candidates[image], Kernel.STATIC_INT8).input_error
             yield Link(units_of(nodes), evidence.sensitivity[image] * error, 0)
             # It is converted on its way into a sum too, if those who read the sum differ from it.
-            readers = image.value.consumers()
-            joined = (written[n] for n in readers if n in written and n.op_type != "Conv")
-            ends = [*around(image), *(node for each in joined for node in around(each))]
-            meets_float = image.writer is None or not written.keys() >= set(readers)
+            # Each later sum of that residual chain is then in float, between two conversions.
+            ends = [*around(image), *(node for each in joined[image] for node in around(each))]
+            breaks_chain = one_by_one and image.writer in convolutions
+            conversions = max(1, 2 * chain[image] - 1) if breaks_chain else 1
+            meets_float = image.writer is None or not written.keys() >= set(image.value.consumers())
             if around(image):
-                yield Link(units_of(ends), 0, image.statistics.elements * leave, meets_float)
+                time = conversions * image.statistics.elements * leave
+                yield Link(units_of(ends), 0, time, meets_float)
 
     def _candidate(self, choice: Choice, activation: Activation) -> Candidate:
         own = self._evidence.candidates[activation]
@@ -84,14 +97,14 @@ class Prices:
         return min(alike, key=lambda x: (x.smoothing is None) != (choice.smoothing is None))
 
     def _input_loss(self, choice: Choice) -> float:
-        """An image's own loss is that of its link."""
+        """Return a layer's share of the loss at its input. An image's own is its link's."""
         activation = self._evidence.inputs[choice.layer]
         candidate = self._candidate(choice, activation)
         error = candidate.weight_error if activation.is_image else candidate.error
         return self._evidence.sensitivity[activation] * error / max(1, len(activation.readers))
 
     def _weight_loss(self, choice: Choice) -> float:
-        """It was measured in the layer's first scheme, and goes with the square of the step."""
+        """Return a weight's loss: as measured in its first scheme, by the square of the step."""
         layer, first = choice.layer, self._first[choice.layer]
         if layer in self._suspects and choice.scheme == first:
             return 1

@@ -97,7 +97,7 @@ def _moves_batch_into_product(node: ir.Node) -> bool:
 
 
 def _fewest_casts(wiring: Wiring, forced: dict[Unit, str]) -> dict[Unit, str]:
-    """A minimum cut between float32 and the 16-bit type. One Cast serves all readers of a value."""
+    """Return the units in float32, by a minimum cut. One Cast serves all readers of a value."""
     network, in_sequences = Network(), set[Unit]()
     for unit in (INTERFACE, *forced):
         network.link(FIXED, unit, NEVER)

@@ -80,7 +80,7 @@ def observed_hazards(
     sizes = {value: one.size for value, one in seen.items() if value not in masks.values}
 
     def protect(values: Sequence[ir.Value | None], larger_than: float) -> None:
-        """And the earlier tensors that are as large, since their rounding does the same harm."""
+        """Keep these in float32, and the earlier tensors that are as large."""
         pending = list(values)
         while pending:
             value = pending.pop()

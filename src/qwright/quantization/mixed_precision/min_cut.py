@@ -12,13 +12,13 @@ class Network:
         self._spare: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
 
     def link(self, tail: Hashable, head: Hashable, cost: int) -> None:
-        """It is paid if `tail` ends up with the source and `head` with the sink."""
+        """Add a cost that is paid if `tail` ends up with the source and `head` with the sink."""
         if tail != head:
             self._spare[tail][head] = self._spare[tail].get(head, 0) + cost
             self._spare[head].setdefault(tail, 0)
 
     def link_all(self, members: Collection[Hashable], cost: int) -> None:
-        """It is paid once unless they all end up on one side."""
+        """Add a cost that is paid once unless they all end up on one side."""
         if len(members) <= 2:
             for tail, head in itertools.permutations(members, 2):
                 self.link(tail, head, cost)
@@ -30,7 +30,7 @@ class Network:
             self.link(some_with_sink, member, NEVER)
 
     def source_side(self, source: Hashable, sink: Hashable) -> set[Hashable]:
-        """The smallest of the cheapest."""
+        """Return the source's side of a minimum cut, the smallest if there are several."""
         while sink in (levels := self._levels(source, sink)):
             self._saturate(source, sink, levels)
         return set(levels)

@@ -13,7 +13,7 @@ LONG_SUM = "the target would round its long sum to {half} at every term; its wei
 
 
 def long_sums(nodes: Iterable[ir.Node], shapes: Shapes, longest: int | None) -> list[ir.Node]:
-    """The noise of such a sum grows with its length. One that only the input sizes is let be."""
+    """Find the products whose running sum is too long for 16 bits, where that length is fixed."""
     return [node for node in nodes if longest is not None and _terms(node, shapes) > longest]
 
 

@@ -79,7 +79,7 @@ class Wiring:
             self._read(Slot(INTERFACE, model.graph, index))
 
     def is_tensor(self, value: ir.Value) -> bool:
-        """Nothing else can be cast."""
+        """Return whether it is a tensor, since nothing else can be cast."""
         return self.shapes[value].kind is Kind.TENSOR
 
     def _wire(self, node: ir.Node) -> None:
@@ -130,12 +130,12 @@ class Wiring:
         return inputs, free(outputs, schema.outputs)
 
     def _target_lacks_half(self, name: str) -> bool:
-        """In 16 bits the node would leave a GPU for the CPU."""
+        """Return whether the node would leave a GPU for the CPU in 16 bits."""
         target = self._target
         return target.takes(name, "float32") and not target.takes(name, self._half.numpy().name)
 
     def _wire_bodies(self, node: ir.Node) -> None:
-        """A value keeps one type on its way into, around and out of a body."""
+        """Give each value one unit on its way into, around and out of a body."""
         has_form = 0 in self._free_places(node)[1]
         bodies, ports = subgraphs(node), _ports(node) if has_form else {}
 
@@ -173,7 +173,7 @@ class Wiring:
 
 
 def _ports(node: ir.Node) -> Mapping[tuple[str, int], Hashable]:
-    """Places with the same key hold the same value. Scanned inputs have negative ones."""
+    """Return a key for each place, equal where the value is. Scanned inputs have negative ones."""
     name, ports = operator(node), dict[tuple[str, int], Hashable]()
     if name not in ("If", "Loop", "Scan"):
         return ports

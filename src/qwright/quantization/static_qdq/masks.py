@@ -49,7 +49,7 @@ def clamp_for_static_ranges(edit: Editor, samples: Samples, scratch: Path) -> Ma
 
 
 def with_padding(signature: Signature, feed: Feed) -> Feed | None:
-    """Samples without padding would leave no room for it in the ranges."""
+    """Return an unpadded sample with padding added, so that the ranges leave room for it."""
     changed = {}
     for name in signature.inputs_in(InputRole.MASK):
         mask, sense = feed[name], signature.inputs[name].sense

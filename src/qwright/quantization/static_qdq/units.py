@@ -102,7 +102,7 @@ def _refusal(node: ir.Node, inputs: Sequence[ir.Value], settings: Settings) -> s
 
 
 def _clamps_from_zero(node: ir.Node) -> list[ir.Node]:
-    """A range that starts at 0 and ends at the largest value seen does their work."""
+    """Return the Relus and Clips after a node whose work a range from 0 does."""
     clamps = []
     for clamp in NodeUnit.around(node).clamps if operator(node) in _TAKE_IN_A_CLAMP else ():
         low, high = operand(clamp, 1), operand(clamp, 2)
