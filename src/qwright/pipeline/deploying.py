@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.job import Job, summarize
+from qwright.pipeline.job import Job
+from qwright.pipeline.summary import summarize
 from qwright.report import (
     InputError,
     Report,

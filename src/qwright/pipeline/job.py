@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,8 +19,8 @@ from qwright.graph.placing import output_path, scratch_folder
 from qwright.graph.randomness import has_latent_noise, without_noise
 from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import proto_graphs
 from qwright.pipeline.result import Result
+from qwright.pipeline.summary import summarize
 from qwright.pipeline.timing import TIMED_UP_TO, slowdown_warnings, time_both
 from qwright.report import (
     Fidelity,
@@ -282,12 +281,3 @@ def _load(source: Source, dim: Mapping[str, int], opset: int | None) -> ir.Model
         model = with_opset(model, opset)
     fix_dims(model, dim)
     return model
-
-
-def summarize(skeleton: Skeleton, path: str | None, size: int) -> ModelSummary:
-    """Nodes in subgraphs and functions count. Constant nodes are data, and do not."""
-    proto = skeleton.proto
-    bodies = [graph.node for graph, _ in proto_graphs(proto)] + [f.node for f in proto.functions]
-    counts = Counter(f"{n.domain}.{n.op_type}".lstrip(".") for body in bodies for n in body)
-    del counts["Constant"]
-    return ModelSummary(path, size, counts.total(), dict(counts.most_common()))
