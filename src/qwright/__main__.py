@@ -1,3 +1,3 @@
-from qwright.cli import main
+from qwright.cli import supervised_main
 
-main()
+supervised_main()

@@ -8,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import qwright
+from qwright.graph.hub import HubFile
 from qwright.graph.load import open_model
 from qwright.graph.weights import StoredTensor
 from tests.graph.models import FEED, answer, linear, listing, relocate, store, weight
@@ -118,7 +119,7 @@ def test_hugging_face_cache(tmp_path, cached, in_place):
 def test_hub_names_fetch_the_model_and_its_sidecar(cached, monkeypatch):
     asked = []
 
-    def download(repository, file, revision):
+    def download(repository, file, revision, repo_type):
         asked.append((repository, file, revision))
         if not (path := cached.parent.parent / file).exists():
             raise OSError("404\nnot found")
@@ -131,6 +132,55 @@ def test_hub_names_fetch_the_model_and_its_sidecar(cached, monkeypatch):
         qwright.optimize("hf://me/net/other.onnx")
     with pytest.raises(qwright.InputError, match="names no file"):
         qwright.optimize("hf://me/net")
+
+
+def xet_cache(folder, shared):
+    """As huggingface_hub lays it out. Only the files in `shared` have Xet storage."""
+    store(linear(), folder / "new" / "m.onnx", "m.onnx_data")
+    cache = folder / "hub"
+    repository = cache / "models--me--net"
+    snapshot = repository / "snapshots" / "abc" / "onnx"
+    for made in (snapshot, repository / "blobs", cache / "blobs"):
+        made.mkdir(parents=True)
+    (cache / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+    for name, digit in (("m.onnx", "1"), ("m.onnx_data", "2")):
+        blob = repository / "blobs" / (digit * 40)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if name in shared:
+            blob.symlink_to(f"../../blobs/{digit * 2}/{digit * 64}")
+            blob.resolve().parent.mkdir()
+        (folder / "new" / name).rename(blob.resolve())
+    return snapshot / "m.onnx"
+
+
+@pytest.mark.parametrize("shared", [["m.onnx", "m.onnx_data"], ["m.onnx_data"], ["m.onnx"]])
+def test_a_cache_with_xet_storage(tmp_path, shared):
+    done = qwright.optimize(xet_cache(tmp_path, shared), tmp_path / "o.onnx")
+    assert done.report.verification.status == "verified"
+    assert answer(tmp_path / "o.onnx") == answer(linear())
+
+
+@pytest.mark.parametrize("place", ["secret", "hub/token", "other/blobs/22/secret"])
+def test_a_link_that_leaves_the_caches_blobs_is_refused(tmp_path, place):
+    model = xet_cache(tmp_path, ["m.onnx", "m.onnx_data"])
+    blob, elsewhere = model.with_name("m.onnx_data").resolve(), tmp_path / place
+    elsewhere.parent.mkdir(parents=True, exist_ok=True)
+    blob.symlink_to(blob.rename(elsewhere))
+    with pytest.raises(qwright.InputError, match="outside the model's folder"):
+        qwright.optimize(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("me/net@refs/pr/1/onnx/m.onnx", ("me/net", "refs/pr/1", "onnx/m.onnx")),
+        ("me/net@a%2Fb/m.onnx", ("me/net", "a/b", "m.onnx")),
+        ("models/me/net/m.onnx", ("me/net", None, "m.onnx")),
+        ("datasets/me/net/m.onnx", ("me/net", None, "m.onnx", "dataset")),
+    ],
+)
+def test_hub_names_mean_what_they_mean_to_the_hub(name, parts):
+    assert HubFile.named(f"hf://{name}") == HubFile(*parts)
 
 
 @pytest.mark.parametrize("location", ["../d", "sub/../../d", "..\\d", "{}/d", "link", "up/d"])

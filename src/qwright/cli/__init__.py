@@ -1,5 +1,5 @@
 """The `qwright` command: arguments in, reports out."""
 
-from qwright.cli.commands import main
+from qwright.cli.commands import main, supervised_main
 
-__all__ = ["main"]
+__all__ = ["main", "supervised_main"]

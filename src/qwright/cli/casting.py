@@ -45,7 +45,7 @@ def cast_io(
     verbose: Verbose = False,
 ) -> None:
     """Change the type of a model's inputs and outputs."""
-    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+    Presentation(json, report, quiet, verbose, [model, output, data, tokenizer, preprocessor]).run(
         lambda: (
             qwright.cast_io(
                 model,

@@ -1,7 +1,6 @@
 """The application. Only what `--help` needs is imported before one runs."""
 
 import io
-import signal
 import sys
 from typing import Annotated, Any
 
@@ -14,6 +13,7 @@ from qwright.cli.options import (
     ReportFile,
 )
 from qwright.cli.presentation import BAD_INPUT, print_error
+from qwright.cli.supervisor import exit_on_signals, supervised
 
 
 class _Commands(TyperGroup):
@@ -76,8 +76,12 @@ def rules(
 
 
 def main() -> None:
-    # As an exception, a request to stop removes the drafts and gives the cursor back.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit its encoding
     app(prog_name="qwright")
+
+
+def supervised_main() -> None:
+    """The program's entry point. It forks, so a program with work of its own calls `main`."""
+    supervised(main)

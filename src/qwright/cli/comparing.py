@@ -42,7 +42,7 @@ def compare(
     verbose: Verbose = False,
 ) -> None:
     """Show two models' size, error and latency side by side."""
-    shown = Presentation(json, report, quiet, verbose, [a, b, data])
+    shown = Presentation(json, report, quiet, verbose, [a, b, data, tokenizer, preprocessor])
     shown.run(
         lambda: qwright.compare(
             a,

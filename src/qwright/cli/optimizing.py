@@ -57,7 +57,7 @@ def optimize(
     verbose: Verbose = False,
 ) -> None:
     """Rewrite a model without changing its results."""
-    Presentation(json, report, quiet, verbose, [model, output, data]).run(
+    Presentation(json, report, quiet, verbose, [model, output, data, tokenizer, preprocessor]).run(
         lambda: (
             qwright.optimize(
                 model,

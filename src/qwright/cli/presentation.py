@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,27 @@ FAILED, BAD_INPUT = 1, 2
 def print_error(message: str) -> None:
     from qwright.cli.text import printable
 
-    print(f"error: {printable(message)}", file=sys.stderr)
+    with printing():
+        print(f"error: {printable(message)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """The exit status tells of the work, whether or not anyone reads what is printed."""
+    try:
+        yield
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            with contextlib.suppress(OSError):
+                print(f"warning: Cannot print the report: {error.strerror}.", file=sys.stderr)
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and change the status
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @dataclass(frozen=True)
@@ -53,8 +73,6 @@ class Presentation:
         try:
             self._check_report_file()
             yield
-        except BrokenPipeError:
-            raise
         except Exception as error:
             if self.verbose:
                 lines = traceback.format_exc().splitlines()
@@ -66,26 +84,40 @@ class Presentation:
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
 
     def save(self, *, as_page: Callable[[], str], as_json: Callable[[], str]) -> None:
-        from qwright.graph.placing import writing
+        from qwright.graph.placing import place, scratch_folder, writing
 
         if self.report_file is None:
             return
-        self._check_report_file()  # again: a recipe names an output of its own
         text = as_page() if self.wants_page else as_json() + "\n"
-        with writing(self.report_file):
-            self.report_file.parent.mkdir(parents=True, exist_ok=True)
-            self.report_file.write_text(text, encoding="utf-8")
+        content, path = text.encode(errors="backslashreplace"), self.report_file
+        with writing(path):
+            if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+                path.write_bytes(content)
+                return
+            with scratch_folder(path) as scratch:
+                (scratch / "report").write_bytes(content)
+                place(scratch / "report", [], path)
+
+    def keep_report_off(self, files: Iterable[object]) -> None:
+        """Raise if the report would replace one of the run's inputs or outputs."""
+        from qwright.graph.overwriting import paths_among, replaces_input
+
+        if (path := self.report_file) is None:
+            return
+        others = paths_among(*files)
+        taken = {os.path.realpath(f"{other}{end}") for other in others for end in ("", ".data")}
+        # An unknown file may be the model's sidecar, whose name only the model knows.
+        if (
+            os.path.realpath(path) in taken
+            or replaces_input(path, others)
+            or _holds_no_report(path)
+        ):
+            raise InputError(f"--report would overwrite {path}. Give the report a name of its own.")
 
     def _check_report_file(self) -> None:
-        path = self.report_file
-        if path is None:
+        if (path := self.report_file) is None:
             return
-        taken = {
-            Path(name + end).resolve() for name in self.other_files if name for end in ("", ".data")
-        }
-        # An unknown file may be the model's sidecar, whose name only the model knows.
-        if path.resolve() in taken or _holds_no_report(path):
-            raise InputError(f"--report would overwrite {path}. Give the report a name of its own.")
+        self.keep_report_off(self.other_files)
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
             raise InputError(
@@ -95,12 +127,13 @@ class Presentation:
     def _show(self, report: Report) -> None:
         from qwright.cli.terminal import print_report, print_warnings
 
-        if self.json:
-            print(report.to_json())
-        elif self.quiet:
-            print_warnings(report)
-        else:
-            print_report(report, verbose=self.verbose)
+        with printing():
+            if self.json:
+                print(report.to_json())
+            elif self.quiet:
+                print_warnings(report)
+            else:
+                print_report(report, verbose=self.verbose)
         self.save(as_page=report.to_html, as_json=report.to_json)
 
 

@@ -110,7 +110,9 @@ def quantize(
     verbose: Verbose = False,
 ) -> None:
     """Store weights in fewer bits, and measure the error."""
-    shown = Presentation(json, report, quiet, verbose, [model, output, data, eval_data])
+    shown = Presentation(
+        json, report, quiet, verbose, [model, output, data, eval_data, tokenizer, preprocessor]
+    )
     shown.run(
         lambda: (
             qwright.quantize(

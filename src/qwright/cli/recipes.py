@@ -21,11 +21,12 @@ from qwright.cli.options import (
     data_options,
 )
 from qwright.cli.presentation import Presentation
+from qwright.report import Report
 
 
 def run(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A .toml recipe, or an Olive workflow's .json.")
+        str, typer.Argument(metavar="RECIPE", help="A .toml recipe, or an Olive workflow.")
     ],
     output: Annotated[
         str | None,
@@ -52,20 +53,27 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Take a recipe's steps, and verify the result."""
-    shown = Presentation(json, report, quiet, verbose, [recipe, output, data, eval_data])
-    shown.run(
-        lambda: (
-            qwright.run(
-                recipe,
-                output,
-                data=data,
-                eval_data=eval_data,
-                task=task,
-                **data_options(tokenizer, preprocessor, mean, std),
-                verify=not no_verify,
-                verify_on=verify_on,
-                cache=not no_cache,
-                layers=layers or shown.wants_page,
-            ).report
-        )
-    )
+    named = [recipe, output, data, eval_data, tokenizer, preprocessor]
+    shown = Presentation(json, report, quiet, verbose, named)
+
+    def verb() -> Report:
+        if report is not None:  # the recipe names files of its own
+            from qwright.pipeline.recipes.recipe import load_recipe
+            from qwright.pipeline.recipes.running import inputs_of, outputs_of
+
+            loaded = load_recipe(recipe, output, data, {}, eval_data)
+            shown.keep_report_off([loaded.document.model, *inputs_of(loaded), *outputs_of(loaded)])
+        return qwright.run(
+            recipe,
+            output,
+            data=data,
+            eval_data=eval_data,
+            task=task,
+            **data_options(tokenizer, preprocessor, mean, std),
+            verify=not no_verify,
+            verify_on=verify_on,
+            cache=not no_cache,
+            layers=layers or shown.wants_page,
+        ).report
+
+    shown.run(verb)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from qwright.cli.presentation import Presentation
+from qwright.cli.presentation import Presentation, printing
 from qwright.cli.text import console, table
 from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import all_rules
@@ -16,10 +16,11 @@ from qwright.targets import TARGETS
 def print_rules(*, as_json: bool, report_file: Path | None = None) -> None:
     presentation = Presentation(as_json, report_file, quiet=False, verbose=False, other_files=[])
     with presentation.guarded():
-        if as_json:
-            print(_as_json())
-        else:
-            _print_table()
+        with printing():
+            if as_json:
+                print(_as_json())
+            else:
+                _print_table()
         presentation.save(as_page=_as_page, as_json=_as_json)
 
 

@@ -15,8 +15,13 @@ def concluded(conclusion: Conclusion) -> Text:
     return Text(conclusion.text, _STYLES[conclusion.tone])
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with status 1
+
+
 def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def table(*headers: str, right: range = range(0)) -> Table:

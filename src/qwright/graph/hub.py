@@ -1,13 +1,13 @@
-"""Models named hf://OWNER/REPO[@REVISION]/FILE."""
+"""Models named hf://OWNER/REPO[@REVISION]/FILE, and the cache that they are fetched into."""
 
 import posixpath
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qwright.report import InputError, brief, progress
 
 PREFIX = "hf://"
+_SHARED_STORE = "blobs/.huggingface-shared-blobs"  # marks a cache whose repositories share files
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,21 @@ class HubFile:
     repository: str
     revision: str | None
     file: str
+    kind: str = "model"  # or "dataset" or "space"
 
     @staticmethod
-    def named(name: str) -> "HubFile":
-        match = re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", name)
-        if match is None:
-            raise InputError(f"{name} names no file. Write it as hf://OWNER/REPO/PATH/model.onnx.")
-        return HubFile(match[1], match[2], match[3])
+    def named(name: str, default: str = "") -> "HubFile":
+        """`default` is the file that is meant if the name ends at the repository."""
+        from huggingface_hub import parse_hf_uri
+
+        way_out = "Write it as hf://OWNER/REPO/PATH/model.onnx."
+        try:
+            uri = parse_hf_uri(name)
+        except ValueError as error:
+            raise InputError(f"{brief(error, 200)}. {way_out}") from error
+        if uri.type == "bucket" or not (file := uri.path_in_repo or default):
+            raise InputError(f"{name} names no file of a repository. {way_out}")
+        return HubFile(uri.id, uri.revision, file, uri.type)
 
     def sibling(self, location: str) -> "HubFile":
         file = posixpath.normpath(posixpath.join(posixpath.dirname(self.file), location))
@@ -34,10 +42,25 @@ class HubFile:
         progress(f"Fetching {self.file}")
         try:
             return Path(
-                huggingface_hub.hf_hub_download(self.repository, self.file, revision=self.revision)
+                huggingface_hub.hf_hub_download(
+                    self.repository, self.file, revision=self.revision, repo_type=self.kind
+                )
             )
         except Exception as error:  # the hub's and its HTTP client's errors share no other base
             raise InputError(
                 f"Cannot fetch {self.file} from {self.repository}: {brief(error, 200)}."
                 " Check the name and the connection; a private model needs `hf auth login`."
             ) from error
+
+
+def in_one_cache(model: Path, sidecar: Path) -> bool:
+    """Return whether both are links to blobs of one cache with Xet storage.
+
+    There a file ends in its repository's `blobs/`, or in any folder of the cache's own `blobs/`.
+    """
+    real = model.resolve(), sidecar.resolve()
+    return any(
+        (cache / _SHARED_STORE).is_file()
+        and all(x.parents[2:3] == (cache,) and "blobs" in x.parts[-3:-1] for x in real)
+        for cache in real[0].parents[2:3]
+    )

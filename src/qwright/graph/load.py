@@ -145,8 +145,9 @@ class _Sidecars:
                 f"The model keeps its weights in the sidecar {path}, which is missing."
                 " Copy or download it into the model's folder."
             )
-        # In the Hugging Face cache the model and its sidecar are links into one folder of blobs.
+        # A cache without Xet storage links the model and its sidecar into one folder of blobs.
         homes = (self.model_file.parent.resolve(), self.model_file.resolve().parent)
-        if not (self.follow_links or any(path.resolve().is_relative_to(home) for home in homes)):
+        is_near = any(path.resolve().is_relative_to(home) for home in homes)
+        if not (self.follow_links or is_near or hub.in_one_cache(self.model_file, path)):
             raise outside
         return path

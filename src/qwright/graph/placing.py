@@ -6,14 +6,21 @@ Importing this does not import onnx, so that a cached result is delivered withou
 import contextlib
 import errno
 import filecmp
+import logging
 import os
+import platform
 import shutil
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from qwright.graph.locking import locked
 from qwright.report import InputError
+
+_PREFIX, _SUFFIX = ".qwright-", ".draft"
+_PUBLISHING = ".qwright-lock"
+_announce_draft = logging.getLogger("qwright.drafts").info  # for the command's supervisor
 
 
 def output_path(name: str | os.PathLike[str]) -> Path:
@@ -23,7 +30,9 @@ def output_path(name: str | os.PathLike[str]) -> Path:
 
 
 def sidecar_of(path: Path) -> Path:
-    return path.with_name(path.name + ".data")
+    """A model holds this name as UTF-8, which a file's own name need not be."""
+    name = path.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return path.with_name(name.replace("\\x", "%") + ".data")
 
 
 def check_replaceable(
@@ -44,23 +53,38 @@ def check_replaceable(
 
 
 def place(model: Path, sidecars: Sequence[Path], destination: Path) -> None:
-    """Whenever this stops, `destination` is the old model or the new one, and loads."""
+    """Whenever this stops, `destination` is the old model or the new one, and loads.
+
+    Writers to one folder take turns, so that none's model is left with another's sidecar.
+    """
     with writing(destination):
-        renames = [(draft, destination.with_name(draft.name)) for draft in sidecars]
-        bridge = []
-        if destination.exists() and any(final.exists() for _, final in renames):
-            is_one_change = len(sidecars) == 1 and filecmp.cmp(model, destination, shallow=False)
-            bridge = [] if is_one_change else _bridge(model, sidecars, destination)
-        renames = [*bridge, *renames, (model, destination)]
-        for draft, final in renames:
+        for draft in (model, *sidecars):
             _flush(draft)
-            if final.is_file() and not final.is_symlink():
-                shutil.copymode(final, draft)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        for draft, final in renames:
-            draft.replace(final)
-        for _, copy in bridge[:-1]:
-            copy.unlink()
+        with publishing_in(destination.parent):
+            _rename(model, sidecars, destination)
+
+
+def publishing_in(folder: Path) -> contextlib.AbstractContextManager[object]:
+    folder.mkdir(parents=True, exist_ok=True)
+    return locked(folder / _PUBLISHING)
+
+
+def _rename(model: Path, sidecars: Sequence[Path], destination: Path) -> None:
+    renames = [(draft, destination.with_name(draft.name)) for draft in sidecars]
+    bridge = []
+    if destination.exists() and any(final.exists() for _, final in renames):
+        is_one_change = len(sidecars) == 1 and filecmp.cmp(model, destination, shallow=False)
+        bridge = [] if is_one_change else _bridge(model, sidecars, destination)
+    renames = [*bridge, *renames, (model, destination)]
+    for draft, _ in bridge:
+        _flush(draft)
+    for draft, final in renames:
+        if final.is_file() and not final.is_symlink():
+            shutil.copymode(final, draft)
+    for draft, final in renames:
+        draft.replace(final)
+    for _, copy in bridge[:-1]:
+        copy.unlink()
 
 
 def _bridge(model: Path, sidecars: Sequence[Path], destination: Path) -> list[tuple[Path, Path]]:
@@ -99,14 +123,31 @@ def scratch_folder(destination: Path | None) -> Iterator[Path]:
     where = destination or Path(tempfile.gettempdir())
     with writing(where):
         near = destination and next(p for p in where.absolute().parents if os.path.lexists(p))
-        folder = tempfile.TemporaryDirectory(".draft", ".qwright-", near)
-    with folder as name:
+        folder = tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, near)
+    with folder as name, locked(_owner(Path(name))):
+        _announce_draft("%s", name)
         try:
+            _owner(Path(name)).with_suffix(".ready").touch()
+            _remove_abandoned(Path(name).parent)
             yield Path(name)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise _cannot_write(where, error) from error
             raise
+
+
+def _owner(draft: Path) -> Path:
+    """The lock that a draft's run holds. Another machine may not see it, so it names this one."""
+    return draft / f"{platform.node()}.lock"
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the drafts of runs that were killed."""
+    for draft in folder.glob(f"{_PREFIX}*{_SUFFIX}"):
+        if os.path.exists(_owner(draft).with_suffix(".ready")):  # noqa: PTH110 (Path's may raise)
+            with locked(_owner(draft), wait=False) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager

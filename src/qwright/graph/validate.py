@@ -14,6 +14,7 @@ from qwright.graph.walk import proto_bodies, proto_graphs, proto_subgraphs
 from qwright.report import InputError, listed
 
 MAX_NESTING = 24  # subgraphs within subgraphs, or calls within calls; protobuf ends at about 32
+MAX_EXPANDED_NODES = 200_000  # that the calls of functions stand for
 _REEXPORT = "Export the model again, or mend the tool that last edited it."
 
 
@@ -151,10 +152,23 @@ def _check_calls(model: onnx.ModelProto) -> None:
 
     callees = {key: set(calls(body)) for key, body in bodies.items()}
     depth: dict[tuple[str, str, str], int] = {}
+    size: dict[tuple[str, str, str], int] = {}  # in nodes, with every call expanded
     try:
         for key in graphlib.TopologicalSorter(callees).static_order():
             depth[key] = 1 + max((depth[callee] for callee in callees[key]), default=0)
+            size[key] = _count(bodies[key]) + sum(size[callee] for callee in calls(bodies[key]))
     except graphlib.CycleError as error:
         raise invalid(f"its function '{error.args[1][0][1]}' calls itself") from error
     if max(depth.values(), default=0) > MAX_NESTING:
         raise too_deep()
+    # A function that nothing calls is still inferred and rewritten.
+    expanded = max([sum(size[key] for key in calls(model.graph.node)), *size.values()])
+    if expanded > MAX_EXPANDED_NODES:
+        raise InputError(
+            f"The model's functions expand to {expanded:,} nodes, past qwright's limit of"
+            f" {MAX_EXPANDED_NODES:,}. Export repeated work as a Loop."
+        )
+
+
+def _count(nodes: Iterable[onnx.NodeProto]) -> int:
+    return sum(1 + sum(_count(graph.node) for graph in proto_subgraphs(node)) for node in nodes)

@@ -15,7 +15,8 @@ import onnx_ir as ir
 from qwright.graph import hub
 from qwright.graph.boundary import Boundary, across
 from qwright.graph.load import ModelLike, Source, open_model
-from qwright.graph.placing import output_path, scratch_folder
+from qwright.graph.overwriting import paths_among, require_spared
+from qwright.graph.placing import output_path, scratch_folder, sidecar_of
 from qwright.graph.randomness import has_latent_noise, without_noise
 from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
@@ -64,6 +65,7 @@ class Job:
     opset: int | None
     task: str | None = None  # which the user named
     calibration: Reference | None = None  # on the samples that are fitted to. `data` only judges.
+    inputs: list[Path] = field(default_factory=list)  # which no output may replace
     _references: dict[bool, Reference] = field(default_factory=dict)
     _signature: Signature | None = None
 
@@ -85,10 +87,13 @@ class Job:
         self, data: DataLike | None, options: DataOptions | None, name: str = Data.name
     ) -> Data | None:
         """Fit the samples to the inputs of the model, which no verb has edited yet."""
+        options = replace(options or DataOptions(), beside=_home(self.source))
+        self.inputs += paths_among(data, options.tokenizer, options.preprocessor)
+        if self.destination is not None:
+            require_spared(self.inputs, self.destination, sidecar_of(self.destination))
         if data is None:
             return None
         self._signature = signature = self._signature or Signature.of(self.model)
-        options = replace(options or DataOptions(), beside=_home(self.source))
         return replace(read_data(data, self.model, options, signature), name=name)
 
     def choose_task(self, evidence: Evidence) -> Task:
@@ -237,11 +242,11 @@ class Job:
         if (failure := report.verification.failure) is not None:
             raise VerificationError(f"Nothing was written: {failure}. {way_out}", report)
         if self.destination is None:
-            return Result(self.model, report, self.source, draft.boundaries)
+            return Result(self.model, report, self.source, draft.boundaries, self.inputs)
         progress(f"Writing {self.destination}")
         draft.commit(self.destination)
         report.after.path = str(self.destination)
-        return Result(None, report, self.destination, draft.boundaries)
+        return Result(None, report, self.destination, draft.boundaries, self.inputs)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qwright.graph.overwriting import require_spared
 from qwright.graph.placing import output_path, scratch_folder, sidecar_of
 from qwright.report import Report
 
@@ -27,9 +28,10 @@ class Result:
         report: Report,
         source: "Source | Path",
         boundaries: "Sequence[Boundary]" = (),
+        inputs: Sequence[Path] = (),
     ) -> None:
         self.report = report
-        self._model = model
+        self._model, self._inputs = model, inputs
         self._origin = _as_it_is(source) if isinstance(source, Path) else source
         self._boundaries = boundaries  # for a recipe, which verifies across all its steps
 
@@ -57,6 +59,7 @@ class Result:
         from qwright.graph.weights import StoredTensor
 
         destination = output_path(path)
+        require_spared(self._inputs, destination, sidecar_of(destination))
         with scratch_folder(destination) as scratch:
             check_destination(destination, self._source)
             skeleton, external = Skeleton.of(self.model), bool(self._source.sidecars)

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +15,7 @@ import onnx_ir as ir
 
 from qwright.kernels.formats import Array
 from qwright.report import brief
+from qwright.runtime.interruption import interruptibly, stopped_by
 
 Feed: TypeAlias = Mapping[str, Any]
 """Values by name: arrays or, for sequences, maps and optionals, lists, dicts and None."""
@@ -34,7 +37,7 @@ def runtime() -> Any:
 class RunError(Exception):
     """ONNX Runtime would not load or run a model. Its own errors share no base class."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: Exception | str) -> None:
         text = re.sub(
             r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
         )
@@ -58,11 +61,10 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             # A prepacked weight takes another kernel, whose last bits differ.
             options.add_session_config_entry("session.disable_prepacking", "1")
-        self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _FATAL_ONLY
+        source = model if isinstance(model, bytes) else _RawPath(model)
         try:
             providers = self._providers(options)
-            self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+            self._session = ort.InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
             raise RunError(error) from None
         outputs = self._session.get_outputs()
@@ -74,17 +76,31 @@ class Session:
         return [CPU]
 
     def run(self, feed: Feed) -> dict[str, Any]:
+        return dict(zip(self._names, interruptibly(lambda: self._run(feed)), strict=True))
+
+    def _run(self, feed: Feed) -> list[Any]:
+        options = runtime().RunOptions()
+        options.log_severity_level = _FATAL_ONLY
         try:
-            if self._beyond_numpy:
+            with stopped_by(functools.partial(setattr, options, "terminate", True)):
+                if not self._beyond_numpy:
+                    values = {n: _to_runtime(v) if _is_ml_dtype(v) else v for n, v in feed.items()}
+                    return list(self._session.run(self._names, values, options))
                 values = {name: _to_runtime(value) for name, value in feed.items()}
-                results = self._session.run_with_ort_values(self._names, values, self._run_options)
-                results = [_from_runtime(result) for result in results]
-            else:
-                values = {n: _to_runtime(v) if _is_ml_dtype(v) else v for n, v in feed.items()}
-                results = self._session.run(self._names, values, self._run_options)
+                results = self._session.run_with_ort_values(self._names, values, options)
+                return list(map(_from_runtime, results))
         except Exception as error:
             raise RunError(error) from None
-        return dict(zip(self._names, results, strict=True))
+
+
+@dataclass(frozen=True)
+class _RawPath(os.PathLike[bytes]):
+    """The runtime takes bytes for a model, and refuses a `str` that is not UTF-8."""
+
+    path: Path
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self.path)
 
 
 def _is_ml_dtype(value: object) -> bool:

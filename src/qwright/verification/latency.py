@@ -4,11 +4,17 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+from qwright.runtime.interruption import interruptibly
+
 _MOST_ROUNDS = 200
 
 
 def median_milliseconds(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """After a run of each to warm up, take turns for about `seconds`, and at least once."""
+    return interruptibly(lambda: _take_turns(runs, seconds))  # once, so that it is not timed
+
+
+def _take_turns(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     for run in runs:
         run()
     times: list[list[float]] = [[] for _ in runs]

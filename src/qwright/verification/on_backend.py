@@ -27,7 +27,7 @@ def measure_on(
         progress(f"Running sample {next(turns)} of {count} on {backend.description}")
         return run(feed)
 
-    measured = used.measure(run_aloud) if count else Measurement()
+    measured = used.measure(run_aloud, is_timed=False) if count else Measurement()
     notes = [f"The original ran on the CPU, and nothing was timed on {backend.description}."]
     if count < available:
         notes.append(f"The simulator is slow, so it ran {count} of the {available} samples.")

@@ -1,9 +1,11 @@
 """What the original model gives on the samples, kept so that one model is in memory at a time."""
 
 import copy
+import functools
 import itertools
 import pickle
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +20,11 @@ from qwright.report import InputError, Status, TaskResult, Verification, progres
 from qwright.runtime.data import Data
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.generate import Generator, with_special_tokens
+from qwright.runtime.interruption import interruptibly
+from qwright.runtime.isolation import IsolatedSession, may_trap
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.signature import InputRole, Signature
+from qwright.shapes import Shapes
 from qwright.verification.bad_data import (
     blind_data,
     non_finite_inputs,
@@ -29,6 +34,7 @@ from qwright.verification.bad_data import (
 from qwright.verification.comparison import Compared
 from qwright.verification.judge import Comparison, Judge, Measurement
 from qwright.verification.language import is_causal
+from qwright.verification.limits import Limits, Run, seconds_for_result
 from qwright.verification.measures import Meter, has_non_finite
 from qwright.verification.room import extrapolated_bytes, require_room
 from qwright.verification.tasks import Evidence, Language, Task
@@ -75,14 +81,17 @@ class Reference:
                 self.unchecked.append(
                     f"'{value.name}' is random: it depends on {node.op_type} node '{label(node)}'."
                 )
+        self._slowest = 0.0  # seconds
+        shapes = functools.cache(lambda: Shapes(model))
+        self._is_isolated = may_trap(model, shapes)
         if data is None:
             # A cache of random numbers magnifies a lossy change's error beyond any on real text.
             generator = Generator(model, signature, empty_cache=optimized and bool(self.decoder))
-            self._record(generator.samples(stress=not optimized))
+            self._record_generated(generator.samples(stress=not optimized), Limits(model, shapes()))
             self.special = with_special_tokens(signature, self.feeds[0]) if self.feeds else None
         else:
             require_content(data, signature)
-            self._record(([feed] for feed in data.feeds), data.numbers)
+            self._record_data(data)
         self.is_meaningless = bool(self.feeds and names) and self._find_no_meaning(data)
         if choose_task is not None and self.feeds:
             evidence = Evidence(signature, self.names, list(self._first_samples()))
@@ -103,43 +112,62 @@ class Reference:
         self.judge = replace(self.judge, names=[n for n in self.names if n != name], task=task)
         self.unchecked = [*self.unchecked, why]
 
-    def _record(self, samples: Iterable[Iterable[Feed]], numbers: Sequence[int] = ()) -> None:
+    def _load(self) -> Run | None:
         progress("Running the original")
+        kind = IsolatedSession if self._is_isolated else Session
         try:
-            session = Session(self.file, optimized=self.optimized)
+            session = kind(self.file, optimized=self.optimized)
         except RunError as error:
             self.unchecked = [f"ONNX Runtime cannot load the original here: {error}."]
             self.feeds = ()
-            return
+            return None
         self.loads = True
+        return session.run
+
+    def _record_data(self, data: Data) -> None:
+        if (run := self._load()) is None:
+            return
+        with self._spool.open("wb") as spool:
+            for number, feed in zip(data.numbers or itertools.count(), data.feeds, strict=False):
+                try:
+                    self._keep(run, feed, spool)
+                except RunError as error:
+                    raise InputError(
+                        f"The original model fails on sample {number} of the data: {error}."
+                        " Check that the data is what the model expects."
+                    ) from error
+
+    def _record_generated(self, samples: Iterable[Iterable[Feed]], limits: Limits) -> None:
+        """Of each sample's candidates, keep the first that the model runs within the limits."""
+        if (run := self._load()) is None:
+            return
         # As text: an exception's traceback would keep the session in memory.
         errors: list[str] = []
         generated = []
         with self._spool.open("wb") as spool:
-            for index, candidates in enumerate(samples):
-                for feed in candidates:
-                    try:
-                        self._keep(session, feed, spool)
-                    except RunError as error:
-                        if self.on_data:
-                            number = numbers[index] if numbers else index
-                            raise InputError(
-                                f"The original model fails on sample {number} of the data: {error}."
-                                " Check that the data is what the model expects."
-                            ) from error
-                        errors.append(str(error))
-                    else:
-                        generated += [] if self.on_data else [feed]
-                        break
-        self.feeds = self.feeds or generated
-        if not self.feeds:
+            try:
+                for candidates in samples:
+                    for feed in candidates:
+                        try:
+                            self._keep(functools.partial(limits.run, run), feed, spool)
+                        except RunError as error:
+                            errors.append(str(error))
+                        else:
+                            generated.append(feed)
+                            break
+            except TimeoutError:  # another try would likely cost as much
+                errors.insert(0, f"it did not finish within the limit of {limits.seconds:,.0f} s")
+        self.feeds = generated
+        if not generated:
             cause = f": {errors[0]}" if errors else ""
             self.unchecked = [f"The original fails on generated inputs{cause}. Give --data."]
 
-    def _keep(self, session: Session, feed: Feed, spool: BinaryIO) -> None:
-        outputs, is_first = session.run(feed), spool.tell() == 0
+    def _keep(self, run: Run, feed: Feed, spool: BinaryIO) -> None:
+        start = time.perf_counter()
+        outputs, is_first = run(feed), spool.tell() == 0
+        self._slowest = max(self._slowest, time.perf_counter() - start)
         if self.decoder is not None and self.causal is None:
-            self.causal = is_causal(self.decoder, session.run, feed, outputs[self.decoder.logits])
+            self.causal = is_causal(self.decoder, run, feed, outputs[self.decoder.logits])
         if not self._shows_anything:
             self._shows_anything = shows_anything(self.signature, self.names, feed, outputs)
         pickle.dump(outputs, spool, protocol=5)  # which writes arrays without a copy
@@ -200,14 +228,21 @@ class Reference:
         """Yield each feed with the original's outputs on it."""
         return zip(self.feeds, self.outputs(), strict=True)
 
-    def measure(self, run: Callable[[Feed], dict[str, Any]]) -> Measurement:
+    def measure(
+        self, run: Callable[[Feed], dict[str, Any]], *, is_timed: bool = True
+    ) -> Measurement:
         """Measure each output that `run` shares with the original and that is not random.
 
-        After a lossy change, a random one is measured too if it is no longer finite.
+        After a lossy change, a random one is measured too if it is no longer finite. If it
+        `is_timed`, a run that takes far longer than the original's is a `RunError`.
         """
+        seconds = seconds_for_result(self._slowest) if is_timed else None
 
         def compare(feed: Feed, expected: Feed) -> Comparison:
-            found = run(feed)
+            try:
+                found = interruptibly(lambda: run(feed), seconds)
+            except TimeoutError:
+                raise RunError(f"it did not finish within {seconds:,.0f} s") from None
             comparison = self.judge.compare(feed, expected, found)
             for name in self._random * self.optimized:
                 if has_non_finite(found.get(name)) and not has_non_finite(expected[name]):

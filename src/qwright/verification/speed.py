@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from qwright.report import ModelSummary
 from qwright.runtime.decoder import Decoder
+from qwright.runtime.interruption import interruptibly
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.verification.latency import median_milliseconds
 
@@ -45,7 +46,7 @@ def speed_of(run: Run, decoder: Decoder, prompt: Feed, seconds: float) -> Speed:
     (prompt_ms,) = median_milliseconds([lambda: outputs.update(run(prompt))], seconds)
     ids = prompt[decoder.ids]
     try:
-        step = _median_step(_steps(run, decoder, prompt, outputs), seconds)
+        step = interruptibly(lambda: _median_step(_steps(run, decoder, prompt, outputs), seconds))
     except RunError as error:  # it takes no step of this form, or its context is full
         return Speed(prompt_ms, 1000 * ids.size / prompt_ms, None, str(error))
     return Speed(prompt_ms, 1000 * ids.size / prompt_ms, len(ids) / step)

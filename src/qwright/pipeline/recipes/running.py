@@ -3,9 +3,11 @@
 import functools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qwright.graph.cache import Cache, key_of
+from qwright.graph.overwriting import paths_among, require_spared
 from qwright.pipeline.recipes.recipe import Recipe, load_recipe
 from qwright.pipeline.recipes.reuse import WholeRun
 from qwright.pipeline.result import Result
@@ -47,9 +49,24 @@ def run(
     }
     overrides = {key: value for key, value in given.items() if value is not None}
     loaded = load_recipe(recipe, output, data, overrides, eval_data)
+    require_spared(inputs_of(loaded), *outputs_of(loaded))
     result = _with_cache(loaded, Cache.of_user()) if cache else _execute(loaded)
     result.report.notes[:0] = loaded.notes
+    result._inputs = inputs_of(loaded)
     return result
+
+
+def inputs_of(recipe: Recipe) -> list[Path]:
+    """Return the files and folders that a run reads, other than the model."""
+    settings = recipe.document.tokenizer, recipe.document.preprocessor
+    return paths_among(recipe.path, recipe.data, recipe.eval_data, *settings)
+
+
+def outputs_of(recipe: Recipe) -> list[Path]:
+    """Return the files that a run may write. Numbered sidecars are those that are there already."""
+    folder, name = recipe.output.parent, recipe.sidecar_name
+    numbered = () if recipe.document.external_data.one_file else folder.glob("*.[0-9]*")
+    return [recipe.output, folder / name, *(x for x in numbered if x.stem == name)]
 
 
 def _with_cache(recipe: Recipe, cache: Cache) -> Result:
