@@ -1,5 +1,7 @@
 """Image files become the pixels that a model wants."""
 
+import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,17 +9,31 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.hub import HubFile
 from qwright.kernels.formats import Array
-from qwright.report import InputError, brief, listed, missing_extra
+from qwright.report import InputError, brief, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, sizes_of
-from qwright.runtime.readers.options import DataOptions, find_beside, find_named
-from qwright.runtime.readers.preprocessing import Preprocessing, read_preprocessing
+from qwright.runtime.readers.geometry import check_size
+from qwright.runtime.readers.options import (
+    PREPROCESSOR_FILES,
+    DataOptions,
+    find_beside,
+    find_named,
+    home_of,
+    read_json,
+)
+from qwright.runtime.readers.preprocessing import (
+    Preprocessing,
+    describes_images,
+    read_preprocessing,
+)
 from qwright.runtime.signature import InputRole, Signature
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_CONFIG = "preprocessor_config.json"
+MAX_STORED_PIXELS = 175_000_000  # Pillow itself refuses a little more
+_CONFIG, *_OTHER_CONFIGS = PREPROCESSOR_FILES
 
 
 def read_images(
@@ -29,33 +45,42 @@ def read_images(
     if value is None or value.dtype is None:
         raise fitter.misfit(f"{files[0]} is an image, and no input takes one")
     channels_last, channels, height, width = _layout(value)
-    steps = _preprocessing(fitter, options)
-    if height and width:
-        steps = steps.ending_at((height, width))
+    steps = _preprocessing(fitter, options, height, width)
     if is_float := value.dtype.is_floating_point():
         mean = _numbers("mean", steps.mean if options.mean is None else options.mean, channels)
         std = _numbers("std", steps.std if options.std is None else options.std, channels)
     elif options.mean is not None or options.std is not None:
         fitter.note(f"'{value.name}' takes raw pixels, so --mean and --std were ignored.")
     for file in files:
-        pixels = np.atleast_3d(_sized(_open(file, channels), steps, height, width))
-        if is_float:
-            pixels = (pixels.astype(np.float32) / 255 - mean) / std
-        if steps.bgr:
-            pixels = pixels[..., ::-1]
-        masks = _masks_of_all_pixels(signature, pixels.shape[:2])
+        image = _open(file, channels)
+        try:
+            pixels = np.atleast_3d(np.asarray(_sized(image, steps)))
+            if is_float:
+                pixels = (pixels.astype(np.float32) / 255 - mean) / std
+            pixels, real = steps.pad.apply(pixels[..., ::-1] if steps.bgr else pixels)
+            masks = _masks(signature, real)
+        except (ValueError, OverflowError) as error:
+            raise InputError(
+                f"Cannot bring {file}, of {image.width:,} x {image.height:,}, to the size wanted:"
+                f" {brief(error)}. Remove it, or check the sizes in the preprocessor's config."
+            ) from error
         pixels = pixels if channels_last else pixels.transpose(2, 0, 1)
         yield str(file), {str(value.name): np.ascontiguousarray(pixels), **masks}
 
 
-def _masks_of_all_pixels(signature: Signature, size: tuple[int, ...]) -> dict[str, Array]:
-    """Return the masks that say an image has no padding, as DETR's `pixel_mask` does."""
+def _masks(signature: Signature, real: Array) -> dict[str, Array]:
+    """Return the masks that tell an image from its padding, as DETR's `pixel_mask` does."""
     masks = {}
     for name in signature.inputs_in(InputRole.MASK):
         wanted = signature.inputs[name]
         if wanted.sense is not None and len(wanted.sizes) == 3:
-            shape = [fixed or own for fixed, own in zip(wanted.sizes[1:], size, strict=True)]
-            masks[name] = wanted.sense.mask_for(np.ones(shape, bool))
+            rows, columns = wanted.sizes[1] or len(real), wanted.sizes[2] or real.shape[1]
+            check_size((rows, columns))
+            # A mask may have a size of its own.
+            kept = real[np.arange(rows) * len(real) // rows]
+            masks[name] = wanted.sense.mask_for(
+                kept[:, np.arange(columns) * real.shape[1] // columns]
+            )
     return masks
 
 
@@ -71,18 +96,42 @@ def _layout(value: ir.Value) -> tuple[bool, int, int | None, int | None]:
     return False, 1 if grey else 3, middle, last
 
 
-def _preprocessing(fitter: Fitter, options: DataOptions) -> Preprocessing:
+def _preprocessing(
+    fitter: Fitter, options: DataOptions, height: int | None, width: int | None
+) -> Preprocessing:
     if options.preprocessor is not None:
-        path = find_named(_CONFIG, options.preprocessor)
-    elif found := find_beside(_CONFIG, options.beside):
+        path = _find_named(options.preprocessor)
+    elif found := find_beside(_CONFIG, options.beside) or _find_other(options.beside):
         path = found
         fitter.note(f"The images were prepared as {path} says.")
     else:
-        return Preprocessing()
-    steps = read_preprocessing(path)
-    if steps.ignored:
-        fitter.note(f"These settings in {path} were not followed: {listed(steps.ignored)}.")
+        return Preprocessing().ending_at(height, width)
+    steps = read_preprocessing(path, height, width)
+    if steps.unknown_processor:
+        fitter.note(
+            f"qwright does not know the {steps.unknown_processor} of {path},"
+            " and took its keys in their usual meaning."
+        )
     return steps
+
+
+def _find_named(name: str) -> Path:
+    try:
+        return find_named(_CONFIG, name)
+    except InputError:
+        with contextlib.suppress(InputError):
+            if found := _find_other(home_of(name)):
+                return found
+        raise
+
+
+def _find_other(home: Path | HubFile | None) -> Path | None:
+    """Return a processor_config.json or timm's config.json. Any program may own those names."""
+    for file in _OTHER_CONFIGS:
+        with contextlib.suppress(InputError):
+            if (path := find_beside(file, home)) and describes_images(read_json(path, "a config")):
+                return path
+    return None
 
 
 def _numbers(name: str, given: Sequence[float] | None, channels: int) -> Array:
@@ -108,7 +157,11 @@ def _open(file: Path, channels: int) -> "Image":
     except ImportError as error:
         raise missing_extra("images", "Reading images") from error
     try:
-        with Image.open(file) as stored:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(file) as stored,
+        ):
+            check_size((stored.height, stored.width), MAX_STORED_PIXELS)
             image = ImageOps.exif_transpose(stored)
         if image.mode == "F":
             raise ValueError("its pixels are floats, of no known range")
@@ -122,15 +175,11 @@ def _open(file: Path, channels: int) -> "Image":
         raise InputError(f"Cannot read the image {file}: {brief(error)}. Remove it.") from error
 
 
-def _sized(image: "Image", steps: Preprocessing, height: int | None, width: int | None) -> Array:
-    rows, columns = steps.resized(image.height, image.width)
-    crop = steps.crop
-    if not crop and (height or width):  # cover what the model fixes, and keep the proportions
-        zoom = max((height or 0) / rows, (width or 0) / columns)
-        rows, columns = max(1, round(rows * zoom)), max(1, round(columns * zoom))
-        crop = (height or rows, width or columns)
-    image = image.resize((columns, rows), steps.resample)
-    if crop:
-        top, left = (rows - crop[0]) // 2, (columns - crop[1]) // 2
-        image = image.crop((left, top, left + crop[1], top + crop[0]))
-    return np.asarray(image)
+def _sized(image: "Image", steps: Preprocessing) -> "Image":
+    if image.height != image.width and steps.upright == (image.width > image.height):
+        image = image.rotate(-90, expand=True)
+    for resize in steps.resizes:
+        image = resize.apply(image)
+    image = steps.crop.apply(image) if steps.crop else image
+    check_size((image.height, image.width))
+    return image

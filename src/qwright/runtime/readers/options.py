@@ -10,32 +10,48 @@ from typing import Any
 
 from qwright.graph.hub import PREFIX, HubFile
 from qwright.graph.load import user_path
-from qwright.report import InputError
+from qwright.report import InputError, brief
+
+# The files that the readers may open, in the home of the tokenizer and in that of the preprocessor.
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
+PREPROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
 
 
 @dataclass(frozen=True)
 class DataOptions:
     tokenizer: str | None = None  # a tokenizer.json, a folder with one, or a repository's name
-    preprocessor: str | None = None  # a preprocessor_config.json, named in the same ways
+    preprocessor: str | None = None  # one of PREPROCESSOR_FILES, named in the same ways
     mean: Sequence[float] | None = None  # per channel, of pixels in 0..1; overrides the config
     std: Sequence[float] | None = None
     beside: Path | HubFile | None = None  # where to look for either file when none is named
 
 
 def find_named(file: str, name: str) -> Path:
+    """Return the file that `name` is, or `file` in the folder or repository that it is."""
+    found = _locate(file, name)
+    if isinstance(found, HubFile):
+        return found.download()
+    if not found.exists():
+        raise InputError(f"There is no {file} in the folder {found.parent}.")
+    return found
+
+
+def home_of(name: str) -> Path | HubFile:
+    """Return where `find_beside` finds the files that go with a named tokenizer or preprocessor."""
+    found = _locate("config.json", name)
+    return found if isinstance(found, HubFile) else found.parent
+
+
+def _locate(file: str, name: str) -> Path | HubFile:
     path = user_path(name)
-    if path.is_dir():
-        if not (path / file).is_file():
-            raise InputError(f"There is no {file} in the folder {path}.")
-        return path / file
     if path.exists():
-        return path
+        return path / file if path.is_dir() else path
     name = str(name)
     match = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^/]+))?/?", name.removeprefix(PREFIX))
     if match and not name.endswith(".json"):
-        return HubFile(match[1], match[2], file).download()
+        return HubFile(match[1], match[2], file)
     if name.startswith(PREFIX):
-        return HubFile.named(name).download()
+        return HubFile.named(name)
     raise InputError(f"{name} does not exist. Name a {file}, its folder or its repository.")
 
 
@@ -56,7 +72,19 @@ def find_beside(file: str, model: Path | HubFile | None) -> Path | None:
 def read_config(model: Path | HubFile | None) -> dict[str, Any]:
     """Return the config.json beside a model. Any program may own that name, so none is an error."""
     if (path := find_beside("config.json", model)) is not None:
-        with contextlib.suppress(OSError, ValueError, RecursionError):
-            if isinstance(config := json.loads(path.read_bytes()), dict):
-                return config
+        with contextlib.suppress(InputError):
+            return read_json(path, "a config")
     return {}
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    """Return the object in a JSON file, which messages call `what`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as {what}: {brief(error)}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"Cannot read {path} as {what}: it holds no JSON object.")
+    return content

@@ -1,8 +1,9 @@
 """Texts become token ids, and the other inputs that those imply."""
 
 import itertools
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,16 +12,20 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, operand
 from qwright.kernels.formats import Array
-from qwright.report import InputError, brief, counted, missing_extra
+from qwright.report import InputError, brief, counted
 from qwright.runtime.readers.fitting import Fitter, Sample, fixed_size, sizes_of
 from qwright.runtime.readers.lines import read_lines
-from qwright.runtime.readers.options import DataOptions, find_beside, find_named
+from qwright.runtime.readers.options import DataOptions
+from qwright.runtime.readers.tokenizing import Tokenizing, load_tokenizer
 from qwright.runtime.signature import Input, InputRole, Sense, Signature
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+    from tokenizers import Encoding
 
-MAX_TOKENS = 512
+MAX_TOKENS = 512  # of a text, where the model's length is open
+MAX_SAMPLE_TOKENS = 2**20
+MAX_TOTAL_TOKENS = 2**27  # with padding. The most lines of MAX_TOKENS each stay below it.
+MAX_INPUT_VALUES = 2**28  # in a cache or a mask of fixed size
 
 
 def read_text(
@@ -35,17 +40,22 @@ def read_text(
     *outer, length = sizes_of(ids) or [None]
     batch, vocabulary = (outer[0] if outer else None) or 1, inputs[ids].table_rows
 
-    tokenizer = _load(path, fitter, options)
-    limit = length or min(MAX_TOKENS, (tokenizer.truncation or {}).get("max_length", MAX_TOKENS))
-    pads = [
-        (tokenizer.padding or {}).get("pad_id"),
-        *map(tokenizer.token_to_id, ("[PAD]", "<pad>")),
-    ]
-    pad = next((found for found in pads if found is not None), 0)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    _check_sizes(inputs, batch * (length or MAX_TOKENS))
+    tables = [one.table_rows for one in inputs.values() if one.role is InputRole.POSITIONS]
+    tokenizing = load_tokenizer(path, options, min(filter(None, tables), default=None), fitter.note)
+    limits = [length] if length else [MAX_TOKENS, tokenizing.max_length]
+    limit = min(filter(None, [*limits, tokenizing.positions, signature.max_tokens]))
+    # A length says where a text ends only if the padding follows it.
+    has_lengths = signature.inputs_in(InputRole.LENGTHS) and not signature.masks
+    side = "right" if has_lengths else tokenizing.padding_side
 
-    texts, total = _encode(path, tokenizer, limit, fitter), 0
+    lines = list(read_lines(path, fitter.note))  # first, so that too many are refused at once
+    if len(lines) * (length or 0) > MAX_TOTAL_TOKENS:
+        raise InputError(
+            f"The {len(lines):,} texts in {path}, padded to {length:,} tokens, are past the limit"
+            f" of {MAX_TOTAL_TOKENS:,} tokens. Give fewer."
+        )
+    texts, total = _encode(lines, tokenizing, limit, fitter), 0
     while group := list(itertools.islice(texts, batch)):
         origin, total = group[0][0], total + len(group)
         if len(group) < batch:
@@ -61,60 +71,66 @@ def read_text(
                     f"There is a token {highest:,} in {where}, and the model knows only"
                     f" {vocabulary:,}. Give the model's own --tokenizer."
                 )
-            encoding.pad(width, pad_id=pad)
+            encoding.pad(
+                width, direction=side, pad_id=tokenizing.pad_id, pad_type_id=tokenizing.pad_type_id
+            )
+        mask = np.array([encoding.attention_mask for _, encoding in group])
         rows = {
             InputRole.IDS: np.array([encoding.ids for _, encoding in group]),
-            InputRole.MASK: np.array([encoding.attention_mask for _, encoding in group]),
+            InputRole.MASK: mask,
             InputRole.TYPES: np.array([encoding.type_ids for _, encoding in group]),
-            InputRole.POSITIONS: np.tile(np.arange(width), (batch, 1)),
+            InputRole.POSITIONS: _positions(mask, tokenizing.first_position),
         }
         yield origin, {str(value.name): _fill(value, one, rows) for value, one in inputs.items()}
 
 
-def _load(text: Path, fitter: Fitter, options: DataOptions) -> "Tokenizer":
-    try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise missing_extra("text", "Reading text") from error
-    if options.tokenizer is not None:
-        path = find_named("tokenizer.json", options.tokenizer)
-    elif found := find_beside("tokenizer.json", options.beside):
-        path = found
-        fitter.note(f"The text was tokenized with {path}.")
-    else:
+def _check_sizes(inputs: dict[ir.Value, Input], tokens: int) -> None:
+    way_out = "Export the model with smaller or open sizes."
+    if tokens > MAX_SAMPLE_TOKENS:
         raise InputError(
-            f"{text} is text. Give --tokenizer: a tokenizer.json, or a Hugging Face repository."
+            f"The model takes {tokens:,} tokens at once, past the limit of"
+            f" {MAX_SAMPLE_TOKENS:,}. {way_out}"
         )
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise InputError(f"Cannot read {path} as a tokenizer.json: {brief(error)}.") from error
+    for value, one in inputs.items():
+        if (count := math.prod(size or 1 for size in one.sizes)) > MAX_INPUT_VALUES:
+            raise InputError(
+                f"'{value.name}' takes {count:,} values, past the limit of"
+                f" {MAX_INPUT_VALUES:,}. {way_out}"
+            )
 
 
 def _encode(
-    path: Path, tokenizer: "Tokenizer", limit: int, fitter: Fitter
+    lines: Iterable[tuple[str, str]], tokenizing: Tokenizing, limit: int, fitter: Fitter
 ) -> Iterator[tuple[str, "Encoding"]]:
-    room = max(1, limit - tokenizer.num_special_tokens_to_add(False))
-    for origin, text in read_lines(path):
+    for origin, text in lines:
         try:
-            encoding = tokenizer.encode(text, add_special_tokens=False)
+            encoding, is_cut = tokenizing.encode(text, limit)
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"Cannot tokenize {origin}: {brief(error)}.") from error
-        if len(encoding) > room:
+        if is_cut:
             fitter.note(f"Texts longer than {limit} tokens were cut to that.")
-            encoding.truncate(room)
-        if len(encoding):
-            yield origin, tokenizer.post_process(encoding)
+        if encoding is not None:
+            yield origin, encoding
+
+
+def _positions(mask: Array, first: int) -> Array:
+    """Number each row from its first token, as transformers does."""
+    if first:  # RoBERTa gives its padding the position before the first
+        return np.asarray(mask.cumsum(axis=1) * mask + first - 1)
+    return np.asarray(np.maximum(np.arange(mask.shape[1]) - mask.argmax(axis=1)[:, None], 0))
 
 
 def _fill(value: ir.Value, wanted: Input, rows: dict[InputRole, Array]) -> Array:
     sizes, role = wanted.sizes, InputRole.MASK if wanted.sense else wanted.role
+    array: Array
     if role is InputRole.FLAG:
         array = np.zeros([size or 1 for size in sizes])
     elif role is InputRole.LENGTHS:
         array = rows[InputRole.MASK].sum(axis=1).reshape(-1 if sizes else ())
     elif role is InputRole.CACHE:
-        array = np.zeros(_cache_shape(value, len(rows[InputRole.IDS])))
+        array = np.zeros(_cache_shape(value, len(rows[InputRole.IDS])), bool)
+    elif role is InputRole.POSITIONS and len(sizes) == 1 and "cache" in str(value.name):
+        array = np.arange(rows[role].shape[1])  # places in the cache, which padding takes too
     else:
         array = rows[role][0] if len(sizes) == 1 else rows[role]
     if role is InputRole.MASK:

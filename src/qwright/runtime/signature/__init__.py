@@ -13,6 +13,7 @@ from qwright.runtime.signature.inputs import Input, InputRole, read_inputs
 from qwright.runtime.signature.masks import Sense
 from qwright.runtime.signature.outputs import Head, Output, OutputRole, read_outputs
 from qwright.runtime.signature.padding import Padding, by_position, read_padding
+from qwright.runtime.signature.positions import read_max_tokens
 
 __all__ = ["Head", "Input", "InputRole", "Output", "OutputRole", "Sense", "Signature"]
 
@@ -24,13 +25,20 @@ class Signature:
     inputs: Mapping[str, Input] = field(default_factory=dict)
     outputs: Mapping[str, Output] = field(default_factory=dict)
     padding: Mapping[str, Padding] = field(default_factory=dict)
+    max_tokens: int | None = None  # that the graph can give positions to
 
     @staticmethod
     def of(model: ir.Model) -> "Signature":
         if model.functions:  # in which a mask's use may lie
             model = Skeleton.of(model).inlined_model()
         inputs = read_inputs(model)
-        return Signature(inputs, read_outputs(model, inputs), read_padding(model, inputs))
+        is_text = any(one.role is InputRole.IDS for one in inputs.values())
+        return Signature(
+            inputs,
+            read_outputs(model, inputs),
+            read_padding(model, inputs),
+            read_max_tokens(model) if is_text else None,
+        )
 
     def inputs_in(self, role: InputRole) -> list[str]:
         return [name for name, one in self.inputs.items() if one.role is role]

@@ -68,7 +68,10 @@ def read_inputs(model: ir.Model) -> dict[str, Input]:
     values = required_inputs(model)
     rows = {value: _table_rows(value) for value in values}
     uses = mask_uses(model.graph, [v for v in values if rows[v] is None and _may_be_mask(v)])
-    has_words = any((count or 0) > _MOST_TYPES for count in rows.values())
+    has_words = any(
+        (count or 0) > _MOST_TYPES and _named_role(value, count) is not InputRole.POSITIONS
+        for value, count in rows.items()
+    )
     inputs = {}
     for value in values:
         role, own = _named_role(value, rows[value]), uses.get(value, [])
@@ -170,12 +173,12 @@ def _table_rows(value: ir.Value) -> int | None:
                 table = operand(node, 2 + 2 * place)
             elif place == 0 and (name in MOVES_DATA or name == "Cast"):
                 pending += node.outputs
-            if (shape := _table_shape(table)) is not None and -len(shape) <= axis < len(shape):
+            if (shape := table_shape(table)) is not None and -len(shape) <= axis < len(shape):
                 bounds.append(fixed_size(shape[axis]))
     return min(filter(None, bounds), default=None)
 
 
-def _table_shape(table: ir.Value | None) -> ir.Shape | None:
+def table_shape(table: ir.Value | None) -> ir.Shape | None:
     """Exporters rarely state the shape of a table behind a Cast or a DQ."""
     while table is not None and table.shape is None and (node := table.producer()) is not None:
         if operator(node) == "Constant" and (tensor := attribute(node, "value")) is not None:
