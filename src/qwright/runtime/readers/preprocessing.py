@@ -157,8 +157,6 @@ def _with_defaults(given: dict[str, Any], family: str, path: Path) -> dict[str, 
         raise ValueError(f"{words[0]} must be true or false, without quotes")
     if not is_known:
         own.setdefault("do_center_crop", "crop_size" in own)
-    if family.endswith("former") and "size" in own:  # whose bare size has no default cap
-        own.setdefault("max_size", None)
     skipped = {key: False for key, those in processors.SKIPPED.items() if family in those.split()}
     return _stated(defaults | own | skipped)
 
