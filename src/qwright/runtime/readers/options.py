@@ -60,7 +60,8 @@ def find_beside(file: str, model: Path | HubFile | None) -> Path | None:
     if isinstance(model, HubFile):
         for candidate in dict.fromkeys([model.sibling(file), replace(model, file=file)]):
             with contextlib.suppress(InputError):
-                return candidate.download()
+                if (path := candidate.download()).is_file():
+                    return path
     elif model is not None:
         folder = model.absolute()
         for place in [folder, folder.parent] if folder.name == "onnx" else [folder]:
