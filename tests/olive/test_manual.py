@@ -4,7 +4,7 @@ import itertools
 import json
 from pathlib import Path
 
-from qwright.pipeline.recipes.olive import passes
+from qwright.pipeline.recipes.olive import passes, surgeries, unsupported
 from qwright.pipeline.recipes.olive.options import Becomes, Holds, OwnWay, Read, Refused
 from qwright.pipeline.recipes.olive.paths import INPUT_MODEL
 from qwright.pipeline.recipes.olive.systems import TARGET_FOR
@@ -66,8 +66,20 @@ def lines():
             yield f"\nNote: {known.own_way}."
         if known is passes.STATIC_PASS:
             yield "\nIt adds these to the dynamic pass's options. In dynamic mode they get a note."
+        if known.names == ["IncDynamicQuantization"]:
+            yield "\nIt has the options above, and its `approach` is dynamic by default."
+            continue
         own = {id(passes.STATIC_PASS): passes.STATIC, id(passes.DYNAMIC_PASS): passes.INT8}
-        yield from table(own.get(id(known), known.options))
+        if known.options:
+            yield from table(own.get(id(known), known.options))
+    yield "\n### Surgeons\n\nAny other is refused, such as `RenameInputs`."
+    yield "\n| surgeon | step | note |\n| --- | --- | --- |"
+    for name, surgeon in surgeries.SURGEONS.items():
+        step = " --allow ".join(filter(None, (surgeon.command, surgeon.allow)))
+        yield f"| `{name}` | {f'`{step}`' if step else 'none'} | {surgeon.how} |"
+    yield "\n### Passes without a counterpart\n\n| passes | refused because |\n| --- | --- |"
+    for reason, names in unsupported.PASSES.items():
+        yield f"| {', '.join(names.split())} | {reason} |"
 
 
 def test_the_tables_are_current():

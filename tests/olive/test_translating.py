@@ -142,6 +142,11 @@ def test_an_algorithms_own_settings_win():
         ({"extra_options": {"WeightSymmetric": False}}, "extra_options.WeightSymmetric=false"),
         ({"op_types_to_quantize": ["MatMul", "Softmax"]}, 'op_types_to_quantize "Softmax"'),
         ({"nodes_to_quantize": ["fc(1)", "gone"]}, '"gone": the model has no such node'),
+        ({"min_real_range": 0.1}, "min_real_range=0.1: qwright sets no least range"),
+        ({"extra_options": {"DedicatedQDQPair": True}}, "DedicatedQDQPair=true: qwright places"),
+        ({"extra_options": {"SmoothQuant": True}}, "SmoothQuant=true: qwright decides"),
+        ({"extra.Sigmoid.nnapi": True}, "extra.Sigmoid.nnapi=true"),
+        ({"qnn_extra_options": {"add_qtype_converts": True}}, "qnn_extra_options: the qnn"),
         ({"user_script": "s.py"}, 'user_script="s.py": no script is run'),
         ({"quant_mode": "dynamic", "activation_type": "int16"}, "has no use for this"),
     ],
@@ -178,7 +183,6 @@ def fixed(**options):
         (workflow(PEEPHOLE, model={"type": "azureml_model"}), "has to name a local file"),
         (workflow(PEEPHOLE, output_dri="o"), "did you mean output_dir?"),
         (workflow(PEEPHOLE, search_strategy={"sampler": "tpe"}), "search_strategy"),
-        (workflow(PEEPHOLE, packaging_config={"type": "Zipfile"}), "packaging_config"),
         (workflow(PEEPHOLE, pass_flows=[["p1"], ["p1"]]), "leave one flow"),
         (workflow(PEEPHOLE, pass_flows=[["p2"]]), 'pass_flows "p2"'),
         (workflow(PEEPHOLE, target="gone"), 'target="gone"'),
@@ -195,7 +199,7 @@ def fixed(**options):
         (workflow(DYNAMIC | {"reduce_range": 7}), "reduce_range=7: this should be a valid boolean"),
         (workflow(DYNAMIC | {"precision": "int4"}), 'precision="int4": qwright has only "int8"'),
         (workflow(DYNAMIC | {"quant_mode": "qat"}), 'quant_mode="qat"'),
-        (workflow(DYNAMIC | {"extra_options": {"SmoothQuant": 1}}), "extra_options.SmoothQuant"),
+        (workflow(DYNAMIC | {"extra_options": {"Smooth": 1}}), "extra_options.Smooth"),
         (workflow(DYNAMIC | {"ActivationSymmetric": True}), "ActivationSymmetric=true"),
         (workflow(DYNAMIC | {"external_data_name": "../w"}), 'external_data_name="../w"'),
         (workflow(PEEPHOLE, DYNAMIC | {"nodes_to_quantize": ["add"]}), "list those to exclude"),
@@ -222,10 +226,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(given, said):
 
 def test_all_refusals_come_at_once_and_before_any_work():
     Path("m.onnx").write_text("no model")
-    given = workflow(of("OrtTransformersOptimization"), of("OnnxQuantization", min_real_range=0.1))
+    given = workflow(of("SplitModel"), of("OnnxQuantization", activation_symmetric=True))
     with pytest.raises(qwright.InputError) as raised:
         qwright.run(saved(given | {"search_strategy": True}))
-    for name in ("search_strategy", "OrtTransformersOptimization", "min_real_range", "--data"):
+    for name in ("search_strategy", "SplitModel", "activation_symmetric", "--data"):
         assert name in str(raised.value)
     assert not OUT.parent.exists()
 
@@ -252,11 +256,12 @@ def test_a_damaged_model_has_no_outline(length):
 def test_translating_imports_nothing_heavy():
     given = fixed(input_name=["x"], input_shape=[[1, 64]])
     code = f"""import pathlib, sys
+import qwright.pipeline.recipes.running
 from qwright.pipeline.recipes.olive import translate
 assert translate({given}, pathlib.Path(), has_data=False)[0]["steps"][0]["dim"] == {{"N": 1}}
 print(*sys.modules)"""
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"onnx", "onnx_ir", "onnxruntime", "numpy"} & set(modules)
+    assert not {"onnx", "onnx_ir", "onnxruntime", "numpy", "yaml"} & set(modules)
 
 
 WORDS = st.sampled_from(["type", "config", "accelerators", "device", "path", "file", "x", "\0", ""])

@@ -1,10 +1,8 @@
 """A recipe's file, read, with its paths resolved and the caller's options laid over it."""
 
 import contextlib
-import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from qwright.graph import hub
 from qwright.graph.placing import output_path, sidecar_of
-from qwright.pipeline.recipes.schema import Document, read_document
-from qwright.report import InputError, brief
+from qwright.pipeline.recipes.parsing import is_workflow, parse
+from qwright.pipeline.recipes.schema import Document, read_document, spelled
+from qwright.pipeline.recipes.windows_paths import portable
+from qwright.report import InputError
 
 if TYPE_CHECKING:
     from qwright.runtime.data import DataLike
 
-_LARGEST = 1 << 22  # bytes. Anything bigger is likely the model, given by mistake.
+_PATHS = ("model", "output", "data", "eval_data", "tokenizer", "preprocessor")
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[^/]+)?(?<!\.json)")
 
 
@@ -33,7 +33,7 @@ class Recipe:
 
     @property
     def is_workflow(self) -> bool:
-        return _is_workflow(self.path)
+        return is_workflow(self.path)
 
     @property
     def sidecar_name(self) -> str:
@@ -60,14 +60,18 @@ def load_recipe(
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"A recipe is the path of a file, not {type(name).__name__}.")
     path = Path(_located(name, Path()))
-    given = _parse(path)
+    given = parse(path)
     with blaming(path):
         notes: list[str] = []
-        if _is_workflow(path):
+        if is_workflow(path):
             from qwright.pipeline.recipes.olive import translate
 
             given, notes = translate(given, path.parent, has_data=data is not None)
         document, folder = read_document(given), path.parent
+        replaced = {"output": output, "data": data, "eval_data": eval_data, **overrides}
+        used = [key for key in _PATHS if replaced.get(key) is None]
+        if not is_workflow(path):  # whose paths are resolved by now
+            document = _with_portable_paths(document, used, folder)
         resolved = {"model": _model(document.model, folder), **overrides}
         for key in ("tokenizer", "preprocessor"):
             if named := overrides.get(key) or getattr(document, key):
@@ -80,7 +84,7 @@ def load_recipe(
         if eval_data is None and document.eval_data is not None:
             eval_data = _existing("eval-data", document.eval_data, folder)
         if output is None and document.output is None:
-            if _is_workflow(path):
+            if is_workflow(path):
                 raise InputError("The result would replace the model. Add output_dir, or give -o.")
             raise InputError("'output' is missing. Add it, or give -o.")
         if document.min_sqnr is not None and not document.verify:
@@ -95,31 +99,15 @@ def load_recipe(
     return Recipe(path, document, output_path(output), data, notes, eval_data)
 
 
-def _is_workflow(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    way_out = "Give a recipe's .toml file, or an Olive workflow's .json."
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {way_out}") from error
-    if len(content) > _LARGEST or path.suffix.lower() in (".onnx", ".onnxtxt"):
-        raise InputError(f"{path} is no recipe. {way_out}")
-    try:
-        # json knows the byte order marks, and TOML is UTF-8.
-        is_json = _is_workflow(path)
-        parsed = json.loads(content) if is_json else tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        language = "JSON" if _is_workflow(path) else "TOML"
-        raise InputError(f"{path} is not valid {language}: {brief(error)}. Mend it.") from error
-    if not isinstance(parsed, dict):
-        raise InputError(f"{path} holds no JSON object. {way_out}")
-    return parsed
+def _with_portable_paths(document: Document, keys: list[str], folder: Path) -> Document:
+    paths = {}
+    for key in keys:
+        if (name := getattr(document, key)) is not None and not name.startswith(hub.PREFIX):
+            try:
+                paths[key] = portable(name, folder)
+            except ValueError as error:
+                raise InputError(f"'{spelled(key)}' is {name!r}, and {error}.") from error
+    return document.model_copy(update=paths)
 
 
 def _located(name: str | os.PathLike[str], folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""Olive's JSON workflows, as recipes. Nothing here imports onnx, so a cached rerun starts fast."""
+"""Olive's workflows, as recipes. Nothing here imports onnx, so a cached rerun starts fast."""
 
 from qwright.pipeline.recipes.olive.workflow import translate
 

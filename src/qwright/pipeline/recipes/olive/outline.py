@@ -14,10 +14,11 @@ from pathlib import Path
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 # Field numbers in onnx.proto, each a path down from the message that its name begins with.
 _MODEL_NODES = (7, 1), (25, 7)  # of the graph, and of functions
-_MODEL_INPUTS = 7, 11
+_MODEL_INPUTS, _MODEL_OUTPUTS, _MODEL_OPSETS = (7, 11), (7, 12), 8
+_OPSET_DOMAIN, _OPSET_VERSION = 1, 2
 _NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR = 2, 3, 4
 _NODE_BODIES = (5, 6, 1), (5, 11, 1)  # the nodes of an attribute's graph, and of its graphs
-_INPUT_NAME, _INPUT_DIMS = 1, (2, 1, 2, 1)
+_VALUE_NAME, _INPUT_DIMS = 1, (2, 1, 2, 1)
 _DIM_SIZE, _DIM_NAME = 1, 2
 _NOT_NAMES = ("", "?", "*", "None", "-1")  # as in `shapes.declared`, which imports onnx
 
@@ -33,6 +34,8 @@ class Node:
 class Outline:
     nodes: list[Node]  # of subgraphs and functions too
     inputs: dict[str, list[int | str]]  # each dim's size, or the name by which `dim` fixes it
+    outputs: list[str]
+    opset: int  # of the standard operators, or 0
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,10 @@ def outline_of(path: Path) -> Outline | None:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             model = _Message(data, 0, len(data))
             inputs = {
-                value.text(_INPUT_NAME): _dims(value) for value in model.below(*_MODEL_INPUTS)
+                value.text(_VALUE_NAME): _dims(value) for value in model.below(*_MODEL_INPUTS)
             }
-            return Outline(list(_nodes(model, _MODEL_NODES)), inputs)
+            outputs = [value.text(_VALUE_NAME) for value in model.below(*_MODEL_OUTPUTS)]
+            return Outline(list(_nodes(model, _MODEL_NODES)), inputs, outputs, _opset(model))
     except (OSError, ValueError, LookupError, RecursionError):
         return None
 
@@ -99,6 +103,11 @@ def _nodes(owner: _Message, paths: tuple[tuple[int, ...], ...]) -> Iterator[Node
             yield from _nodes(node, _NODE_BODIES)
 
 
+def _opset(model: _Message) -> int:
+    standard = (x for x in model.below(_MODEL_OPSETS) if x.text(_OPSET_DOMAIN) in ("", "ai.onnx"))
+    return next((n for x in standard for n in x.fields[_OPSET_VERSION] if isinstance(n, int)), 0)
+
+
 def _dims(value: _Message) -> list[int | str]:
     dims: list[int | str] = []
     for axis, dim in enumerate(value.below(*_INPUT_DIMS)):
@@ -106,5 +115,5 @@ def _dims(value: _Message) -> list[int | str]:
         if isinstance(size, int) and size < 2**63:  # or else it is negative
             dims.append(size)
         else:
-            dims.append(f"{value.text(_INPUT_NAME)}_dim{axis}" if name in _NOT_NAMES else name)
+            dims.append(f"{value.text(_VALUE_NAME)}_dim{axis}" if name in _NOT_NAMES else name)
     return dims

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from qwright.pipeline.recipes.olive import steps
+from qwright.pipeline.recipes.olive import steps, surgeries
 from qwright.pipeline.recipes.olive.options import (
     Becomes,
     Holds,
@@ -17,7 +17,6 @@ from qwright.pipeline.recipes.olive.options import (
     Refused,
     unread,
 )
-from qwright.targets import TARGETS
 
 Names = list[str]
 
@@ -25,7 +24,9 @@ Names = list[str]
 @dataclass(frozen=True)
 class Pass:
     names: Sequence[str]
-    build: Callable[[steps.Call], list[Json]]
+    build: (
+        Callable[[steps.Call], list[Json]] | None
+    )  # None if it makes no model, so no option counts
     options: Sequence[Option]
     own_way: str | None = None  # where qwright differs whatever the options
 
@@ -94,7 +95,9 @@ _PEEPHOLE = (
         "fix_com_microsoft_opset",
         bool,
         False,
-        Refused("qwright needs a model that imports its own opsets", [False]),
+        OwnWay(
+            "no import is added for the input's nodes, which ONNX Runtime runs without", [False]
+        ),
     ),
 )
 
@@ -121,6 +124,7 @@ _EXCLUDE = Option("nodes_to_exclude", Names, None, Read("`keep`"))
 
 _SIGNED = "weights are symmetric int8"
 _OWN_PLAN = "qwright plans for itself which tensors are quantized"
+_OWN_SMOOTHING = "qwright decides on SmoothQuant for each layer"
 _SYMMETRY = (
     Option(
         "activation_symmetric",
@@ -135,14 +139,14 @@ _SWITCHES = (  # options of their own in older releases
     Option("EnableSubgraph", bool, None, OwnWay("subgraphs are quantized too", [True])),
     Option("MatMulConstBOnly", bool, None, OwnWay("only weights' products are quantized", [True])),
     Option("ForceQuantizeNoInputCheck", bool, False, OwnWay(_OWN_PLAN, [False])),
-    Option("extra.Sigmoid.nnapi", bool, False, Refused("qwright has no NNAPI target", [False])),
+    Option("extra.Sigmoid.nnapi", bool, False, OwnWay(_OWN_PLAN, [False])),
 )
 _RANGE_OVERRIDES = (
     Option(
         "min_real_range",
         float,
         None,
-        Refused("qwright sets no least range"),
+        OwnWay("qwright sets no least range"),
         ["MinimumRealRange"],
     ),
     Option(
@@ -158,6 +162,18 @@ _EXTRA = (
     *_SWITCHES,
     *_RANGE_OVERRIDES,
     *unread("CalibMaxIntermediateOutputs CalibStridedMinMax", OwnWay("qwright bounds its memory")),
+    *unread(
+        """AddQDQPairToWeight DedicatedQDQPair OpTypesToExcludeOutputQuantization QuantizeBias
+        QDQOpTypePerChannelSupportToAxis QDQKeepRemovableActivations UseQDQContribOps
+        QDQDisableWeightAdjustForInt32Bias""",
+        OwnWay("qwright places Q and DQ as its target needs them"),
+    ),
+    *unread(
+        "CalibMovingAverage CalibMovingAverageConstant CalibPercentile CalibTensorRangeSymmetric",
+        OwnWay("qwright's calibration has no such setting"),
+    ),
+    *unread("SmoothQuant SmoothQuantAlpha SmoothQuantFolding", OwnWay(_OWN_SMOOTHING)),
+    *unread("DefaultTensorType DisableShapeInference", OwnWay(_OWN_SHAPES)),
 )
 INT8 = (
     Option("quant_mode", str, None, Read("chooses the pass", ["static", "dynamic"])),
@@ -215,7 +231,7 @@ STATIC = (
         None,
         OwnWay("qwright calibrates on the CPU", [["CPUExecutionProvider"]]),
     ),
-    Option("qnn_extra_options", Json, None, Refused("qwright has none of these")),
+    Option("qnn_extra_options", Json, None, OwnWay("the qnn target has its own settings")),
     *_RANGE_OVERRIDES,
 )
 _UNUSED = OwnWay("dynamic quantization has no use for this")
@@ -237,15 +253,14 @@ BY_QUANT_MODE = {"static": STATIC_PASS, "dynamic": DYNAMIC_PASS}
 
 
 def _block_size(default: int) -> Option:
-    sizes = _same(*TARGETS["cpu"].block_sizes)
-    return Option("block_size", int, default, Becomes("block-size", sizes))
+    return Option("block_size", int, default, Becomes("block-size", steps.BLOCK_SIZES))
 
 
 _OWN_ROUNDING = "qwright rounds in its own way"
 _BLOCKED = f"{_OWN_ROUNDING}, takes a Gemm for a MatMul, and may give a few weights more bits"
 _ACCURACY = Option("accuracy_level", int, 0, Becomes("accuracy-level", _same(*range(5))))
 _AXIS = Option("axis", int, 0, OwnWay("blocks lie along the inner axis", [0]))
-_BITS = Option("bits", int, 4, Becomes("to", {2: "int2", 4: "int4", 8: "int8"}))
+_BITS = Option("bits", int, 4, Becomes("to", steps.WIDTHS))
 _INCLUDE = Option("nodes_to_include", Names, None, Read("`keep` for the others"))
 _SYMMETRIC = Option("is_symmetric", bool, True, Becomes("symmetric"))
 _OF_AN_ALGORITHM = (
@@ -278,8 +293,92 @@ _MATMUL_4_BITS = (
     *_DATA,
 )
 _PER_NODE = Option(
-    "customized_weight_config", Json, None, Refused("qwright takes no settings for single nodes")
+    "customized_weight_config",
+    dict[str, Json],
+    None,
+    Read("a step for each `bits` and `group_size` that nodes have"),
 )
+
+_CHANNELS_LAST = Refused("qwright does not transpose inputs or outputs")
+_QNN_PREPROCESS = (
+    Option("fuse_layernorm", bool, False, Read("false skips `fuse-layer-norm`")),
+    Option("inputs_to_make_channel_last", Names, None, _CHANNELS_LAST),
+    Option("outputs_to_make_channel_last", Names, None, _CHANNELS_LAST),
+)
+_CONTEXT = (
+    Option("provider_options", Json, None, Read("`soc_model` is `soc`, and the rest get a note")),
+    *unread("session_options", OwnWay("qwright compiles with its own settings")),
+    Option("embed_context", bool, False, OwnWay("the binary is inside model.onnx", [True])),
+    Option("weight_sharing", bool, False, OwnWay("one model has none to share with", [False])),
+    Option(
+        "disable_cpu_fallback",
+        bool,
+        False,
+        OwnWay("nodes left to the CPU are only reported", [False]),
+    ),
+)
+
+_NO_ATTENTION = "qwright's own rules run, which fuse norms and GELU, but not attention"
+_TRANSFORMER = (
+    Option("float16", bool, False, Read("`quantize` to `fp16`")),
+    Option("keep_io_types", bool | Names, True, Read("`cast-io` for all that it does not keep")),
+    Option("force_fp32_ops", Names, None, Read("`keep`")),
+    Option("force_fp32_nodes", Names, None, Read("`keep`")),
+    Option("input_int32", bool, False, Read("`cast-io` for the int64 inputs")),
+    Option("use_gqa", bool, False, Refused("qwright makes no GroupQueryAttention", [False])),
+    *unread(
+        """model_type num_heads num_key_value_heads hidden_size optimization_options opt_level
+        use_gpu only_onnxruntime force_fp16_inputs""",
+        OwnWay("qwright's rules have no such setting"),
+    ),
+)
+_MIXED = (
+    Option(
+        "op_block_list",
+        Names,
+        ["SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Relu", "Add"],
+        Read("`keep`"),
+    ),
+    *unread("atol", OwnWay("the last MatMul stays in float32 whatever its weights")),
+)
+_UNSIGNED = OwnWay("the weights are unsigned, with zero points", [False])
+_TO_QDQ = (
+    Option("use_signed_int", bool, False, _UNSIGNED, ["use_int4"]),
+    Option("add_zero_point", bool, False, OwnWay("every DQ has zero points", [True])),
+    Option("use_transpose_op", bool, False, OwnWay("the weight is stored transposed", [False])),
+    Option("nodes_to_exclude", Names, None, Refused("qwright converts every MatMulNBits or none")),
+)
+_SURGERIES = (
+    Option("surgeries", list[Json], None, Read("see [the surgeons](#surgeons)")),
+    *unread("remove_duplicate_initializers", OwnWay("only qwright's rules merge equal constants")),
+)
+
+_WEIGHT_ONLY = (
+    _BITS,
+    Option("group_size", int, 32, Becomes("block-size", steps.BLOCK_SIZES)),
+    Option("scheme", str, "asym", Becomes("symmetric", {"asym": False, "sym": True})),
+    Option("algorithm", str, "RTN", Read("any but RTN needs `--data`, and gives GPTQ")),
+)
+NEURAL_COMPRESSOR = (
+    Option("reduce_range", bool, False, Becomes("reduce-range")),
+    Option("weight_only_config", Json, None, Holds(_WEIGHT_ONLY)),
+    Option("op_type_dict", Json, None, Refused("qwright takes no settings for single operators")),
+    *_DATA,
+    *unread("metric tuning_criterion", NO_EVALUATOR),
+    *unread("recipes", OwnWay(_OWN_SMOOTHING)),
+    *unread(
+        """device backend domain workspace quant_level excluded_precisions quant_format
+        calibration_sampling_size diagnosis""",
+        OwnWay(_OWN_PLAN),
+    ),
+)
+
+
+def _neural_compressor(names: Names, approach: str) -> Pass:
+    how = Read("chooses int8's ranges, or blocks", ["static", "dynamic", "weight_only"])
+    options = (Option("approach", str, approach, how), *NEURAL_COMPRESSOR)
+    return Pass(names, steps.neural_compressor, options, "qwright's own quantizer runs instead")
+
 
 PASSES = (
     Pass(["OnnxIODataTypeConverter", "OnnxIOFloat16ToFloat32"], steps.cast_io, _CAST_IO),
@@ -310,8 +409,30 @@ PASSES = (
     ),
     Pass(
         ["OnnxKQuantQuantization"],
-        steps.blocked_products,
+        steps.blocked_by_node,
         (_BITS, _block_size(32), _ACCURACY, _EXCLUDE, _PER_NODE),
         _BLOCKED,
+    ),
+    _neural_compressor(["IncQuantization", "IncStaticQuantization"], "static"),
+    _neural_compressor(["IncDynamicQuantization"], "dynamic"),
+    Pass(
+        ["MatMulNBitsToQDQ"],
+        steps.raise_blocked,
+        _TO_QDQ,
+        "QLinearConv and its kin become QDQ too, and qwright's default rules run as well",
+    ),
+    Pass(["OrtMixedPrecision"], steps.mixed_precision, _MIXED),
+    Pass(["OrtTransformersOptimization"], steps.optimize_transformer, _TRANSFORMER, _NO_ATTENTION),
+    Pass(["OnnxScriptFusion"], steps.simplify, (), _NO_ATTENTION),
+    Pass(["GraphSurgeries"], surgeries.operate, _SURGERIES),
+    Pass(
+        ["QNNPreprocess"], steps.preprocess_for_qnn, _QNN_PREPROCESS, "qwright's default rules run"
+    ),
+    Pass(["EPContextBinaryGenerator"], steps.compile_context, _CONTEXT),
+    Pass(
+        ["OrtSessionParamsTuning", "OrtPerfTuning"],
+        None,
+        (),
+        "this leaves the model as it is, and qwright tunes no session",
     ),
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qwright.pipeline.recipes.olive.findings import Findings, setting, shown
-from qwright.pipeline.recipes.olive.options import Json, Reading
+from qwright.pipeline.recipes.olive.options import Becomes, Json, Option, Reading, read
 from qwright.pipeline.recipes.olive.outline import Node, Outline, outline_of
 from qwright.pipeline.recipes.olive.systems import STANDARD, target_for
 from qwright.report import listed
@@ -21,6 +21,13 @@ LAYERS = (
 )
 NEWEST_OPSET = 28  # that ONNX Runtime runs. Olive's default is onnx's newest, which it may not.
 _PRODUCTS = ("MatMul", "Gemm")
+_BLOCKED_DQ_OPSET, _TWO_BIT_OPSET = 21, 25
+WIDTHS = {2: "int2", 4: "int4", 8: "int8"}
+BLOCK_SIZES = {size: size for size in TARGETS["cpu"].block_sizes}
+OF_A_NODE = (
+    Option("bits", int, None, Becomes("to", WIDTHS)),
+    Option("group_size", int, None, Becomes("block-size", BLOCK_SIZES)),
+)
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Workflow:
     has_data: bool
     findings: Findings
     steps: list[Json] = field(default_factory=list)  # so far
+    compiling: Json = field(default_factory=dict)  # the recipe's keys for a context binary
 
     @functools.cached_property
     def target(self) -> str | None:
@@ -94,10 +102,26 @@ def float16(call: Call) -> list[Json]:
         keep += _any_of(node.operator for node in others)
     if names := call["node_include_list"]:
         keep += _named(_nodes_but(call, "node_include_list", lambda node: node.name in names))
+    return _halved(call, keep, call["keep_io_types"])
+
+
+def mixed_precision(call: Call) -> list[Json]:
+    """Olive leaves the first output in float32, with its node, if that is a MatMul."""
+    last = []
+    if (outline := call.outline_for("OrtMixedPrecision")) is not None:
+        last = [
+            n for n in outline.nodes if n.operator == "MatMul" and [n.output] == outline.outputs[:1]
+        ]
+    keep = [*_any_of(call["op_block_list"]), *_any_of(node.name or node.output for node in last)]
+    return _halved(call, keep, [node.output for node in last])
+
+
+def _halved(call: Call, keep: list[str], kept: bool | list[str]) -> list[Json]:
+    """`kept` says which inputs and outputs stay in float32."""
     steps = [
         call.step("quantize", to="fp16", keep=keep, target=call.workflow.target, optional=True)
     ]
-    if (kept := call["keep_io_types"]) is not True:
+    if kept is not True:
         others_only = "".join(f"^(?!{pattern})" for pattern in _any_of(kept or ())) or None
         types = {"from": "float32", "to": "float16"}
         steps.append(call.step("cast-io", **types, match=others_only, optional=True))
@@ -107,6 +131,47 @@ def float16(call: Call) -> list[Json]:
 def simplify(call: Call) -> list[Json]:
     skip = ["merge-reshapes"] if call["fuse_reshape_operations"] is False else []
     return [call.step("optimize", skip=skip, target=call.workflow.target)]
+
+
+def preprocess_for_qnn(call: Call) -> list[Json]:
+    skip = [] if call["fuse_layernorm"] else ["fuse-layer-norm"]
+    return [call.step("optimize", skip=skip, target=STANDARD)]
+
+
+def optimize_transformer(call: Call) -> list[Json]:
+    steps = simplify(call)
+    if call["float16"]:
+        keep = [*_any_of(call["force_fp32_ops"]), *_each_of(call["force_fp32_nodes"])]
+        steps += _halved(call, keep, call["keep_io_types"])
+    if call["input_int32"] and (outline := call.outline_for("input_int32")) and outline.inputs:
+        types = {"from": "int64", "to": "int32"}
+        steps.append(call.step("cast-io", **types, match=_any_of(outline.inputs)[0], optional=True))
+    return steps
+
+
+def raise_blocked(call: Call) -> list[Json]:
+    """The opset is raised to the first whose DQ takes blocks, and never lowered."""
+    earlier, outline = call.workflow.steps, call.outline_for("MatMulNBitsToQDQ")
+    opsets = [outline.opset if outline else 0, *(s["opset"] for s in earlier if "opset" in s)]
+    has_two_bits = any(step.get("to") == "int2" for step in earlier)
+    needed = _TWO_BIT_OPSET if has_two_bits else _BLOCKED_DQ_OPSET
+    opset = needed if opsets[-1] < needed else None
+    return [call.step("optimize", allow=["raise-qoperators"], opset=opset, target=STANDARD)]
+
+
+def compile_context(call: Call) -> list[Json]:
+    """A recipe compiles after its last step, for that step's target."""
+    workflow, options = call.workflow, dict(call["provider_options"] or {})
+    if workflow.providers != ["QNNExecutionProvider"]:
+        call.findings.refuse(listed(workflow.providers), "qwright compiles only for QNN")
+    if not (soc := options.pop("soc_model", None)):
+        reason = "qwright compiles for a named chip, so give its number"
+        call.findings.refuse("no provider_options.soc_model", reason)
+    for key in options:
+        call.findings.note(f"provider_options.{key}", "qwright compiles with its own settings")
+    workflow.compiling = {"precompile": True, "soc": str(soc)}
+    targets = [step["target"] for step in workflow.steps if "target" in step]
+    return [] if targets[-1:] == ["qnn"] else [call.step("optimize", target="qnn")]
 
 
 def preprocess(call: Call) -> list[Json]:
@@ -196,6 +261,43 @@ def matmul_4_bits(call: Call) -> list[Json]:
 
 def blocked_products(call: Call) -> list[Json]:
     return _blocked(call, _all_but(call, _PRODUCTS, "nodes_to_include"))
+
+
+def blocked_by_node(call: Call) -> list[Json]:
+    """A step for the pass's own format, and then one for each that single nodes ask for."""
+    first: Json = {"block-size": 0} | blocked_products(call)[
+        0
+    ]  # which it lacks if that was refused
+    names_by_format: dict[tuple[str, int], list[str]] = {}
+    for name, given in (call["customized_weight_config"] or {}).items():
+        keys = (
+            first
+            | read(
+                given, OF_A_NODE, call.findings.at(f"{call.findings.place}, node {shown(name)}")
+            ).keys
+        )
+        names_by_format.setdefault((keys["to"], keys["block-size"]), []).append(name)
+    names_by_format.pop((first["to"], first["block-size"]), None)
+    if not names_by_format:
+        return [first]
+    steps, groups = [], list(names_by_format.values())
+    for number, (to, size) in enumerate([(first["to"], first["block-size"]), *names_by_format]):
+        later = _each_of(name for names in groups[number:] for name in names)
+        keys = {"to": to, "block-size": size, "weight-only": to == "int8", "optional": True}
+        steps.append(first | keys | {"keep": [*first.get("keep", ()), *later]})
+    return steps
+
+
+def neural_compressor(call: Call) -> list[Json]:
+    """Only the keys that the approach has a use for go into its step."""
+    keys = call.reading.keys
+    if call["approach"] != "weight_only":
+        call.reading.keys = {key: keys[key] for key in keys.keys() & {"reduce-range"}}
+        return dynamic_int8(call) if call["approach"] == "dynamic" else static_int8(call)
+    keys.pop("reduce-range", None)
+    if str(call["algorithm"]).upper() != "RTN":
+        _ask_for_data(call)
+    return blocked_products(call)
 
 
 def blocked_products_and_tables(call: Call) -> list[Json]:

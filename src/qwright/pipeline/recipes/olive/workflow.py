@@ -3,11 +3,12 @@
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from qwright.pipeline.recipes.olive import passes, paths
+from qwright.pipeline.recipes.olive import passes, paths, unsupported
 from qwright.pipeline.recipes.olive.findings import Findings, nearest, setting, shown
 from qwright.pipeline.recipes.olive.options import (
     Json,
     Option,
+    OwnWay,
     Read,
     Refused,
     flattened,
@@ -21,7 +22,7 @@ _TO_TARGET = Read("chooses a [target](#targets)")
 _OLIVE_ONLY = """workflow_id workflow_host auto_optimizer_config azureml_client
     azureml_client_config cache_dir cache_config clean_cache clean_evaluation_cache
     enable_shared_cache log_severity_level ort_log_severity_level ort_py_log_severity_level
-    log_to_file no_artifacts plot_pareto_frontier"""
+    log_to_file no_artifacts plot_pareto_frontier verbose"""
 WORKFLOW = (
     Option("input_model", Json, None, Read("`model`; its type is `ONNXModel`")),
     Option("output_dir", str, None, Read("`output`: `model.onnx` in it, or itself if a `.onnx`")),
@@ -41,7 +42,8 @@ WORKFLOW = (
         None,
         Refused("qwright cannot search by your metrics, so leave this out", [False]),
     ),
-    Option("packaging_config", Any, None, Refused("qwright makes no package, so leave this out")),
+    Option("packaging_config", Any, None, OwnWay("qwright writes the model, and no package")),
+    Option("$schema", Any, None, Read("ignored, since it is for editors")),
 )
 _PASSES = {name: known for known in passes.PASSES for name in known.names}
 
@@ -58,8 +60,9 @@ def translate(workflow: Json, folder: Path, *, has_data: bool) -> tuple[Json, li
     saving = []
     for name in _flow(engine, findings):
         place = findings.at(f"pass {shown(name)}")
-        saving.append((place, _take(engine["passes"][name], shared, place)))
-    output = paths.output_in(engine["output_dir"], base)
+        if (keys := _take(engine["passes"][name], shared, place)) is not None:
+            saving.append((place, keys))
+    output = paths.output_in(engine["output_dir"], base, findings)
     # Olive would replace the input unasked. Left without an output, the recipe asks for one.
     is_unasked = engine["output_dir"] is None and model and model.resolve() == output.resolve()
     recipe = {
@@ -68,6 +71,7 @@ def translate(workflow: Json, folder: Path, *, has_data: bool) -> tuple[Json, li
         "output": None if is_unasked else str(output),
         "external-data": _last_saving(saving),
         "steps": shared.steps,
+        **shared.compiling,
     }
     return recipe, findings.conclude()
 
@@ -88,8 +92,8 @@ def _flow(engine: Json, findings: Findings) -> list[str]:
     return [name for name in wanted if name in names]
 
 
-def _take(given: Any, workflow: Workflow, findings: Findings) -> Json:
-    """Adds the pass's steps, and returns how it would save its model."""
+def _take(given: Any, workflow: Workflow, findings: Findings) -> Json | None:
+    """Adds the pass's steps, and returns how it would save its model, if it makes one."""
     if isinstance(given, list) and given:
         if len(given) > 1:
             findings.note("its list", "without a search, only the first runs")
@@ -98,10 +102,15 @@ def _take(given: Any, workflow: Workflow, findings: Findings) -> Json:
     kind = options.pop("type", None)
     if (known := _pass_for(kind, options)) is None:
         hint = nearest(kind, _PASSES) if isinstance(kind, str) else ""
-        findings.refuse(setting("type", kind), f"qwright has no such pass{hint}")
+        reason = unsupported.reason_for(kind) or f"qwright has no such pass{hint}"
+        findings.refuse(setting("type", kind), reason)
         return {}
     if known.own_way is not None:
         findings.note(kind, known.own_way)
+    if known.build is None:
+        return None
+    if workflow.compiling:
+        findings.refuse(setting("type", kind), "a compiled model is final, so move this before it")
     saving = {o.name: options.pop(o.name) for o in passes.EXTERNAL_DATA if o.name in options}
     reading = read(options, (*known.options, *passes.OF_EVERY_PASS), findings)
     workflow.steps += known.build(Call(workflow, reading, findings))
