@@ -129,7 +129,8 @@ def test_convolutions_get_narrow_weights():
     )
     report = for_gpu(model, "int8").report
     assert {change.rule for change in report.changes} == {"int8-weight", "int8-blocked"}
-    assert report.after.bytes < 0.35 * report.before.bytes and not report.warnings
+    assert report.after.bytes < 0.35 * report.before.bytes
+    assert all("onnxruntime-web" in text for text in report.warnings)
 
 
 @pytest.mark.parametrize(("rows", "warns"), [(2**15, False), (2**15 + 1, True)])

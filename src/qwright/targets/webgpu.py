@@ -79,7 +79,12 @@ _OPERATORS: dict[str, Row] = {
     **rows(_contrib("GroupQueryAttention RotaryEmbedding"), _FLOATS),
 }
 
-WEBGPU = Target(
+
+class BrowserTarget(Target):
+    """One that onnxruntime-web runs, whose plain import has the limits in `jsep`."""
+
+
+WEBGPU = BrowserTarget(
     "webgpu",
     "onnxruntime-ep-webgpu 0.4",
     # Not measured, since a software adapter's times mean nothing. They only say what it runs.
