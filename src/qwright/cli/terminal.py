@@ -168,6 +168,9 @@ def _figures(report: Report) -> Table:
     if (language := report.verification.language) is not None:
         _add_pair(grid, "perplexity", language.perplexity_before, language.perplexity_after, ",.2f")
     grid.add_row("nodes", f"{before.nodes:,}", f"{after.nodes:,}")
+    if after.min_onnxruntime:
+        releases = before.min_onnxruntime, after.min_onnxruntime
+        grid.add_row("ONNX Runtime, x86 CPU", *(f"{r}+" if r else "" for r in releases))
     return grid
 
 

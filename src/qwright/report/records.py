@@ -39,6 +39,7 @@ class ModelSummary:
     latency_ms: float | None = None
     prompt_tokens_per_second: float | None = None
     decoding_tokens_per_second: float | None = None
+    min_onnxruntime: str | None = None  # such as "1.22"; None if it is not known
 
 
 @dataclass

@@ -12,6 +12,7 @@ from qwright.report.records import (
     Fidelity,
     OutputError,
     PredictionError,
+    Report,
     SearchReport,
     ShapeReport,
     Status,
@@ -68,6 +69,16 @@ def advice(record: Verification) -> str | None:
     is_guess = record.status is Status.MEASURED and record.inputs != "data"
     differs = not all(error.identical for error in record.outputs)
     return "Give --data for figures on real inputs." if is_guess and differs else None
+
+
+def of_runtime(report: Report) -> str | None:
+    """Name the oldest ONNX Runtime for the result, and that for the original if it differs."""
+    before, after = report.before.min_onnxruntime, report.after.min_onnxruntime
+    if after is None:
+        return None
+    subject, other = ("B", "A") if report.command == "compare" else ("The result", "the original")
+    earlier = f" ({other}: {before})" if before not in (None, after) else ""
+    return f"{subject} runs on ONNX Runtime {after} and later{earlier}, by a table for x86-64 CPUs."
 
 
 def of_task(task: TaskResult) -> str:

@@ -53,6 +53,7 @@ def before_and_after(report: Report) -> Element | None:
         "B against A" if report.command == "compare" else "Before and after",
         tag("div", (_card(pair, sides(report)) for pair in pairs), class_="cards"),
         note("Timed with ONNX Runtime on the CPU, on one thread.") if is_timed else None,
+        note(runtime) if (runtime := sentences.of_runtime(report)) else None,
     )
 
 
