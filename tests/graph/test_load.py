@@ -183,6 +183,20 @@ def test_hub_names_mean_what_they_mean_to_the_hub(name, parts):
     assert HubFile.named(f"hf://{name}") == HubFile(*parts)
 
 
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("gpt2@v1", ("gpt2", "v1", "tokenizer.json")),
+        ("me/net@refs/pr/1", ("me/net", "refs/pr/1", "tokenizer.json")),
+        ("hf://me/net/", ("me/net", None, "tokenizer.json")),
+        ("hf://me/net/sub/words.json", ("me/net", None, "sub/words.json")),
+        ("folder/words.json", None),
+    ],
+)
+def test_a_tokenizer_is_named_in_the_same_ways(name, parts):
+    assert HubFile.meant_by(name, "tokenizer.json") == (parts and HubFile(*parts))
+
+
 @pytest.mark.parametrize("location", ["../d", "sub/../../d", "..\\d", "{}/d", "link", "up/d"])
 def test_a_sidecar_outside_the_folder_is_refused(tmp_path, location):
     path = store(linear(), tmp_path / "in" / "m.onnx", "d")

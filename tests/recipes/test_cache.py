@@ -144,6 +144,8 @@ def test_the_tokenizer_counts_wherever_it_comes_from(monkeypatch, named):
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         tokenizer.save("tokenizer.json")
         assert [is_reused(recipe) for _ in range(2)] == [False, True]
+    Path("tokenizer_config.json").write_text('{"model_max_length": 1}')
+    assert is_reused(recipe) == ("me/" in named)  # a repository's files change with its commit
 
 
 def test_an_argument_overrides_its_key_and_counts_like_it():

@@ -41,7 +41,8 @@ Tokenizer = Annotated[
 Preprocessor = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="For images: a preprocessor_config.json or a hub repository."
+        metavar="NAME",
+        help="For images: a preprocessor_config.json, timm's config.json or a repository.",
     ),
 ]
 PerChannel = Annotated[
@@ -82,7 +83,9 @@ def sizes(settings: list[str] | None) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for setting in settings or ():
         name, _, size = (part.strip() for part in setting.rpartition("="))
-        if not (name and size.isdecimal()) or sizes.setdefault(name, int(size)) != int(size):
+        if not (name and size.isdecimal() and len(size) < 100) or sizes.setdefault(
+            name, int(size)
+        ) != int(size):
             raise InputError(f"--dim {setting} must be NAME=N, once for each name, as in batch=1.")
     return sizes
 

@@ -1,6 +1,7 @@
 """Models named hf://OWNER/REPO[@REVISION]/FILE, and the cache that they are fetched into."""
 
 import posixpath
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,15 @@ class HubFile:
     revision: str | None
     file: str
     kind: str = "model"  # or "dataset" or "space"
+
+    @staticmethod
+    def meant_by(name: str, default: str) -> "HubFile | None":
+        """Read a tokenizer's name, which may lack `hf://` and even an owner. None for a path."""
+        if match := re.fullmatch(r"(\w[\w.-]*)(?:@([^/]+))?/?", name.removeprefix(PREFIX)):
+            return None if name.endswith(".json") else HubFile(match[1], match[2], default)
+        is_bare = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?/?(?<!\.json)", name)
+        is_named = is_bare or name.startswith(PREFIX)
+        return HubFile.named(PREFIX + name.removeprefix(PREFIX), default) if is_named else None
 
     @staticmethod
     def named(name: str, default: str = "") -> "HubFile":

@@ -7,11 +7,12 @@ from pathlib import Path
 from qwright.report import InputError
 
 # These are read from beside a model or a tokenizer without being named.
-_SETTINGS = (
+SETTINGS = (
     "config.json",
     "genai_config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,7 +29,7 @@ def replaces_input(output: Path, inputs: Iterable[Path]) -> bool:
     """Return whether the output is one of the inputs, data in a folder among them, or a config."""
     if not os.path.isfile(output):  # noqa: PTH113 (Path's raises on a name that is too long)
         return False
-    is_config = output.name in _SETTINGS or output.resolve().name in _SETTINGS
+    is_config = output.name in SETTINGS or output.resolve().name in SETTINGS
     return is_config or any(_holds(given, output) for given in inputs)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from qwright.runtime.data import DataLike
 
 _PATHS = ("model", "output", "data", "eval_data", "tokenizer", "preprocessor")
-_REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[^/]+)?(?<!\.json)")
 
 
 @dataclass(frozen=True)
@@ -131,6 +129,6 @@ def _file_or_repository(key: str, named: str | os.PathLike[str], folder: Path) -
     name = os.fspath(named)
     if name.startswith(hub.PREFIX):
         return name
-    if _REPOSITORY.fullmatch(name) and not os.path.exists(_located(name, folder)):  # noqa: PTH110
+    if hub.HubFile.meant_by(name, "config.json") and not os.path.exists(_located(name, folder)):  # noqa: PTH110
         return hub.PREFIX + name
     return _existing(key, name, folder)

@@ -1,20 +1,22 @@
 """Deliver the files and report of an earlier run on the same inputs, without importing onnx."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from qwright.graph import hub
 from qwright.graph.cache import Cache, Entry, key_of
-from qwright.graph.digests import digest_of
+from qwright.graph.digests import digest_of, digest_of_file
+from qwright.graph.overwriting import SETTINGS
 from qwright.graph.placing import check_replaceable, place, scratch_folder
 from qwright.pipeline.recipes.recipe import Recipe
 from qwright.pipeline.recipes.reports import dump_report, load_report
 from qwright.pipeline.result import Result
 from qwright.report import InputError, Report, progress
 
-_SETTINGS_FILES = {"tokenizer": "tokenizer.json", "preprocessor": "preprocessor_config.json"}
-_NAMES = {"model", "output", "data", "eval_data", *_SETTINGS_FILES}  # content counts in their place
+# Their content counts in their place.
+_NAMES = {"model", "output", "data", "eval_data", "tokenizer", "preprocessor"}
 REUSED_NOTE = "Nothing has changed since an earlier run, whose result and figures these are."
 
 
@@ -80,35 +82,29 @@ class WholeRun:
             else None
             for x in (recipe.data, recipe.eval_data)
         ]
-        settings = list(map(self._settings, _SETTINGS_FILES)) if any(samples) else []
-        return digest_of(model, samples, settings, self._beside("config.json"))
+        named = (recipe.document.tokenizer, recipe.document.preprocessor) if any(samples) else ()
+        return digest_of(model, samples, [self._settings(name) for name in (None, *named)])
 
-    def _beside(self, file: str) -> list[str | None]:
-        if self._is_remote:
+    def _settings(self, name: str | None) -> list[str | None]:
+        """Of every file that the readers may take from beside the model, or from a named place."""
+        if name is None and self._is_remote:
             return [str(self._model)]  # which names the repository's commit
-        folders = self._model.absolute().parents[:2]
-        return [self._cache.digests.file(folder / file) for folder in folders]
-
-    def _settings(self, key: str) -> list[str | None]:
-        """Of every file that the readers of data may take for their tokenizer or preprocessor."""
-        file, name = _SETTINGS_FILES[key], getattr(self._recipe.document, key)
-        if name is None:
-            return self._beside(file)
-        if name.startswith(hub.PREFIX):
-            paths = _downloaded(name, file)
-        else:
-            paths = [Path(name), Path(name, file)]
-        return [self._cache.digests.file(path) for path in paths]
+        if name is not None and name.startswith(hub.PREFIX):
+            return [_commit_of(name)]
+        path = self._model if name is None else Path(name)
+        folders = [path, *path.absolute().parents[:2]]
+        files = [*[path] * (name is not None), *(x / file for x in folders for file in SETTINGS)]
+        return list(map(self._cache.digests.file, files))
 
 
-def _downloaded(name: str, file: str) -> list[Path]:
-    repository, _, revision = name.removeprefix(hub.PREFIX).rstrip("/").partition("@")
-    try:
-        if name.endswith(".json") or name.rstrip("/").count("/") > 3:
-            return [hub.HubFile.named(name).download()]
-        return [hub.HubFile(repository, revision or None, file).download()]
-    except InputError:  # which the reader reports, if the data needs this file
-        return []
+def _commit_of(name: str) -> str | None:
+    """Return the place in the cache of a tokenizer's or preprocessor's file, which names it."""
+    for file in ("tokenizer.json", "preprocessor_config.json", "config.json"):
+        with contextlib.suppress(InputError):  # which the reader reports, if the data needs it
+            if remote := hub.HubFile.meant_by(name, file):
+                path = remote.download()
+                return f"{path}:{digest_of_file(path)}"
+    return None
 
 
 def _sidecar_locations(name: str, file: Path) -> list[str]:

@@ -15,7 +15,6 @@ from qwright.report import InputError, brief, missing_extra
 from qwright.runtime.readers.fitting import Fitter, Sample, sizes_of
 from qwright.runtime.readers.geometry import check_size
 from qwright.runtime.readers.options import (
-    PREPROCESSOR_FILES,
     DataOptions,
     find_beside,
     find_named,
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_STORED_PIXELS = 175_000_000  # Pillow itself refuses a little more
-_CONFIG, *_OTHER_CONFIGS = PREPROCESSOR_FILES
+_CONFIG, *_OTHER_CONFIGS = "preprocessor_config.json", "processor_config.json", "config.json"
 
 
 def read_images(

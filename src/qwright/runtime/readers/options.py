@@ -2,25 +2,20 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qwright.graph.hub import PREFIX, HubFile
+from qwright.graph.hub import HubFile
 from qwright.graph.load import user_path
 from qwright.report import InputError, brief
-
-# The files that the readers may open, in the home of the tokenizer and in that of the preprocessor.
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
-PREPROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
 
 
 @dataclass(frozen=True)
 class DataOptions:
     tokenizer: str | None = None  # a tokenizer.json, a folder with one, or a repository's name
-    preprocessor: str | None = None  # one of PREPROCESSOR_FILES, named in the same ways
+    preprocessor: str | None = None  # its config, named in the same ways
     mean: Sequence[float] | None = None  # per channel, of pixels in 0..1; overrides the config
     std: Sequence[float] | None = None
     beside: Path | HubFile | None = None  # where to look for either file when none is named
@@ -46,12 +41,8 @@ def _locate(file: str, name: str) -> Path | HubFile:
     path = user_path(name)
     if path.exists():
         return path / file if path.is_dir() else path
-    name = str(name)
-    match = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^/]+))?/?", name.removeprefix(PREFIX))
-    if match and not name.endswith(".json"):
-        return HubFile(match[1], match[2], file)
-    if name.startswith(PREFIX):
-        return HubFile.named(name)
+    if (remote := HubFile.meant_by(str(name), file)) is not None:
+        return remote
     raise InputError(f"{name} does not exist. Name a {file}, its folder or its repository.")
 
 
