@@ -4,6 +4,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
+from qwright.graph.former_names import note_renaming
 from qwright.graph.walk import graphs_under, roots, values_of
 
 
@@ -39,5 +40,6 @@ class Names:
                     seen.add(value.name)
             values.taken |= seen
         for value in repeats:
+            note_renaming(value)
             value.name = values.fresh(str(value.name))
         self.fresh, self.fresh_for_node = values.fresh, nodes.fresh

@@ -11,11 +11,18 @@ from qwright.graph.walk import all_nodes, label, proto_bodies
 from qwright.report import InputError, brief, listed
 
 OLDEST = 7
+BATCHED_GEMM = 29  # the opset from which a Gemm's first input may have any rank
 _ASIDE = "qwright.unconverted"
 
 
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+def set_aside(node: ir.Node | None) -> None:
+    """Mark a node as right for the new opset already, so that `convert_opset` leaves it alone."""
+    assert node is not None
+    node.domain = _ASIDE
 
 
 def convert_opset(model: ir.Model, version: int) -> ir.Model:

@@ -13,7 +13,9 @@ from qwright.report.problems import GRAVE, check_warnings, described, fallen
 from qwright.runtime.session import RunError
 from qwright.shapes import annotate
 from qwright.targets import Target, target_named
+from qwright.targets.cpu import CPU
 from qwright.verification.checking import check_model
+from qwright.verification.checking.loading import load_failure
 from qwright.verification.overflow import overflows
 
 _WATCHED_SAMPLES = 8
@@ -29,12 +31,17 @@ def check(
     """Nothing is run. The report's `verification.failure` says why a model does not pass.
 
     It does not if it would fail to load or be wrong or, with `strict`, if any node falls back.
+    For `cpu`, ONNX Runtime itself is asked whether the model loads.
     """
     chosen = target_named(target)
     with start(model, None, None, dim) as job:
         progress(f"Holding the model against the {target} table")
         annotate(job.load())  # raises for a model that no target can run
         found, before = check_model(job.model, chosen), job.summary()
+        if chosen is CPU and found.verdict != "fails":
+            progress("Loading the model in ONNX Runtime")
+            if problem := load_failure(job.source.skeleton, lambda x: job.draft(x).written()):
+                found = replace(found, verdict="fails", findings=[problem, *found.findings])
     record = Verification(Status.UNCHECKED, unchecked=["Checking runs nothing."])
     if failure := _failure(found, chosen, strict=strict):
         record.status, record.failure = Status.FAILED, failure

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
+from qwright.graph.former_names import inline_functions
 from qwright.graph.names import Names
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
@@ -273,7 +273,7 @@ class Conversion:
 
     def _inline_functions(self, why: str) -> None:
         if self.job.model.functions:
-            self.job.model = InlinePass()(self.job.model).model
+            inline_functions(self.job.model)
             self.notes.append(f"Local functions were inlined, {why}.")
 
     def _warn_of_unused_patterns(self, places: Iterable[tuple[ir.Node, ir.Value | None]]) -> None:

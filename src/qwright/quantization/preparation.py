@@ -166,6 +166,7 @@ def narrow_float64(model: ir.Model, settings: Settings) -> int:
         pairs = zip(node.outputs, edit.copy(node, node, inputs).outputs, strict=False)
         for old, new in [pair for pair in pairs if is_read(pair[0])]:
             edit.replace(old, edit.op(node, "Cast", new, to=_DOUBLE))
+        edit.pass_names_on()
     edit.flush()
     return len(layers)
 

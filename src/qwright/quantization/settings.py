@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qwright.graph.former_names import former_names, former_operators
 from qwright.graph.walk import known_names
 from qwright.kernels.blocks import BlockFormat
 from qwright.report import InputError, unknown_name
@@ -169,6 +170,7 @@ class Settings:
 
 
 def matches(pattern: re.Pattern[str], node: ir.Node, weight: ir.Value | None = None) -> bool:
-    """Return whether a pattern of --keep names a node, or a weight that it reads."""
-    names = [*known_names(node), *([weight.name or ""] if weight else [])]
-    return bool(pattern.fullmatch(node.op_type)) or any(map(pattern.search, names))
+    """Return whether a pattern of --keep names a node or its weight, now or formerly."""
+    names = [*known_names(node), *former_names(node), *([weight.name or ""] if weight else [])]
+    operators = [node.op_type, *former_operators(node)]
+    return any(map(pattern.fullmatch, operators)) or any(map(pattern.search, names))

@@ -106,6 +106,7 @@ class _Driver:
         for rule in rules:
             declined = rule.apply(root, self._edit)
             if self._edit.edits != edits:
+                self._edit.pass_names_on()
                 self.history.fired.append(rule)
                 return
             if declined is not None:

@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.constants import is_overridable
+from qwright.graph.constants import constant_tensor, is_overridable
+from qwright.graph.former_names import note_renaming, remember
 from qwright.graph.names import Names
-from qwright.graph.operators import is_read, is_understood, reader_count, required
+from qwright.graph.operators import is_read, is_understood, operator, reader_count, required
 from qwright.graph.opset import opset_of
 from qwright.graph.qdq import QuantBoundary, quant_params
 from qwright.graph.walk import all_nodes, graphs_under, nodes_under, subgraphs
 from qwright.graph.weights import BIG
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
+from qwright.rewrite.lineage import Lineage
 from qwright.shapes import Shapes
 from qwright.targets import Target
 
 _FEW_READERS = 8
+_DEFAULT_OPSET = 13  # for a model that has no standard operator yet
+# ONNX Runtime has no Identity for these.
+_NO_IDENTITY = ("INT4", "INT2", "FLOAT4", "FLOAT6", "FLOAT8E8", "COMPLEX")
 _OLD_CONSTANT_TYPES = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)  # before opset 9
 
 
@@ -34,11 +39,12 @@ class Editor:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.model = model
         self.target = target
-        self.opset = opset_of(model)
+        self.opset = opset_of(model) or _DEFAULT_OPSET
         self.edits = 0
         self.touched: list[ir.Node] = []
         self.boundaries: list[QuantBoundary] = []
         self.seen: dict[Hashable, Any] = {}  # where rules note what they have met in this sweep
+        self.lineage = Lineage()
         self._names = Names(model)
         self._erased: set[ir.Node] = set()
         self._small_constants: dict[tuple[Any, ...], ir.Value] = {}
@@ -76,6 +82,10 @@ class Editor:
     def fresh_name(self, stem: str) -> str:
         return self._names.fresh(stem)
 
+    def pass_names_on(self) -> None:
+        """End an edit: the nodes that it made inherit the names of those that it erased."""
+        self.lineage.settle(self.is_erased)
+
     def is_erased(self, node: ir.Node) -> bool:
         return node.graph is None or node in self._erased
 
@@ -94,10 +104,8 @@ class Editor:
         results = [ir.Value(name=self._names.fresh(stem)) for _ in range(outputs)]
         name = self._names.fresh_for_node(f"{before.name}_{op_type}") if before.name else ""
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
-        if domain:
-            self.model.opset_imports.setdefault(domain, 1)
-            self._function_of.get(before.graph, self.model).opset_imports.setdefault(domain, 1)
         self._insert(node, before)
+        self.lineage.added(node)
         return node
 
     def op(
@@ -114,6 +122,7 @@ class Editor:
         twin = self.add(
             before, node.op_type, inputs, domain=node.domain, outputs=used, **attributes
         )
+        self.lineage.added(twin, node)
         twin.doc_string = node.doc_string
         twin.metadata_props.update(node.metadata_props)
         for old, new in zip(node.outputs, twin.outputs, strict=False):
@@ -165,15 +174,18 @@ class Editor:
         body.outputs.clear()
         body.remove(inner)
         for value in list(body.initializers.values()):
+            note_renaming(value)
             del body.initializers[str(value.name)]
             assert value.const_value is not None
             moved = self.constant(node, value.const_value, str(value.name))
             value.replace_all_uses_with(moved)
             results = [moved if result is value else result for result in results]
         for moved_node in inner:
-            moved_node.name = moved_node.name and self._names.fresh_for_node(moved_node.name)
+            name = moved_node.name
+            moved_node.name = name and self._names.fresh_for_node(name)
+            remember(moved_node, [name])
             self._insert(moved_node, node)
-        copies = [self.op(node, "Identity", result) for result in results]
+        copies = [self._copy_of(result, node) for result in results]
         for old, new in zip(node.outputs, copies, strict=True):
             self.replace(old, new)
         if not self.is_erased(node):  # the other branch holds a custom operator, which never runs
@@ -184,6 +196,7 @@ class Editor:
             node.resize_inputs(index + 1)
         old = node.inputs[index]
         node.replace_input_with(index, value)
+        self.lineage.rewired(node, old)
         self._changed(node)
         self.release(old)
 
@@ -198,13 +211,23 @@ class Editor:
         self.shapes.forget(value)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Make all that reads a node's output read `new`, which must be defined before it."""
+        """Make all that reads a node's output read `new`, which must be defined before it.
+
+        Nothing changes if a graph's output would need an Identity that does not exist.
+        """
         node = old.producer()
         assert node is not None and node.graph is not None
         is_fresh = not is_read(new) and not new.is_graph_input()
         if old.is_graph_output() and not self.can_be_output(new, node.graph):
-            new, is_fresh = self.op(node, "Identity", new), True
+            if constant_tensor(new) is None and not self._has_identity(old):
+                return
+            new, is_fresh = self._copy_of(new, node), True
+        self.lineage.may_go(node)
+        if new.is_initializer() or operator(new.producer()) == "Constant":
+            self.lineage.folded(node, old)
         if old.name and (old.is_graph_output() or is_fresh):
+            if not is_fresh:
+                note_renaming(new)
             name, old.name = old.name, self._names.fresh(old.name)
             new.name = name
             if not new.is_initializer():
@@ -213,6 +236,8 @@ class Editor:
         self.redirect(old, new)
 
     def redirect(self, old: ir.Value, new: ir.Value) -> None:
+        if old.is_initializer():
+            note_renaming(old)
         self._changed(*old.consumers())
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.release(old, new)
@@ -276,7 +301,26 @@ class Editor:
             graph.remove(nodes)
         self._erased.clear()
 
+    def _has_identity(self, value: ir.Value) -> bool:
+        declared = value.type
+        if isinstance(declared, ir.SequenceType | ir.OptionalType):
+            since = 14 if isinstance(declared, ir.SequenceType) else 16
+            return self.opset >= since and self.shapes[value].element is not None
+        dtype = self.shapes[value].dtype
+        return dtype is None or not dtype.name.removeprefix("U").startswith(_NO_IDENTITY)
+
+    def _copy_of(self, value: ir.Value, before: ir.Node) -> ir.Value:
+        """Return a new output with the same contents."""
+        if (tensor := constant_tensor(value)) is None or self._has_identity(value):
+            return self.op(before, "Identity", value)
+        copy = self.add(before, "Constant", [], value=tensor).outputs[0]
+        self.release(value)
+        return copy
+
     def _insert(self, node: ir.Node, before: ir.Node) -> None:
+        for owner in (self.model, self._function_of.get(before.graph, self.model)):
+            if node.domain or "ai.onnx" not in owner.opset_imports:
+                owner.opset_imports.setdefault(node.domain, 1 if node.domain else self.opset)
         self._positions[node] = (*self.position(before)[:-1], self.edits, math.inf)
         before.prepend(node)
         self._changed(node)
@@ -287,6 +331,7 @@ class Editor:
 
     def _detach(self, node: ir.Node) -> list[ir.Value]:
         read = []
+        self.lineage.may_go(node)
         for doomed in (node, *(inner for graph in subgraphs(node) for inner in nodes_under(graph))):
             read += [value for value in doomed.inputs if value is not None]
             doomed.resize_inputs(0)

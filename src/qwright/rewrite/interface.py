@@ -17,6 +17,7 @@ from qwright.graph.dtypes import (
     name_of,
     tensor_dtype,
 )
+from qwright.graph.former_names import note_renaming
 from qwright.graph.names import Names
 from qwright.graph.operators import attribute, is_read, operator, producer, required
 from qwright.graph.opset import opset_of
@@ -164,6 +165,7 @@ class _Retyper:
                 done.fidelity = Fidelity.ROUNDING  # verification rounds twice to compare
         elif last is not None:
             done.stacked = 1
+        note_renaming(value)
         value.name = self._inner_name(value)
         self._put_in_place(value, self._as_output(source, origin), name)
         if last is not None and not is_read(value):

@@ -5,6 +5,7 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
+from qwright.graph.former_names import note_renaming
 from qwright.graph.retyping import cast_after, converted, retype_attributes, with_element
 from qwright.quantization.masks import clamp_masks
 from qwright.quantization.mixed_precision.assignment import TypeAssignment
@@ -41,6 +42,7 @@ def emit_types(types: TypeAssignment, edit: Editor) -> None:
             for slot in others:
                 slot.connect(cast)
             if cast.is_graph_output() and cast.graph is edit.model.graph:
+                note_renaming(value)
                 cast.name, value.name = value.name, edit.fresh_name(f"{value.name}_{types.name}")
                 value.shape = (
                     None  # an output's declared symbols may be wrong, and mislead a runtime

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant, constant_tensor
-from qwright.graph.operators import MOVES_DATA, operand, operator, producer, required
+from qwright.graph.operators import MOVES_DATA, attribute, operand, operator, producer, required
 from qwright.graph.walk import subgraphs
 from qwright.graph.weights import chunks
 from qwright.quantization.masks import Masks, constants_of
@@ -26,6 +26,8 @@ SQUARES = "a sum of squares or exponentials may overflow {half}"
 EPSILON = "its epsilon is too small for {half}"
 POSITIONS = "it counts positions, which {half} holds only up to {whole:,}"
 DIRECTION = "in {half}, both sides of an arctangent's quotient could become 0, and give NaN"
+POLE = "{half} would round values near 1 to 1, whose inverse hyperbolic tangent is infinite"
+MASKED_SCORES = "its masked scores are the lowest float32, which is infinite in {half}"
 CONSTANT = "one of its constants lies outside the range of {half}"
 
 
@@ -68,6 +70,12 @@ class Hazards:
                 self._protect_phase(required(node))
             if operator(node) == "Atan" and (quotient := producer(required(node), "Div")):
                 self._protect_direction(quotient)
+            if operator(node) == "Atanh" and required(node) in self._wiring.writer:
+                self.values[required(node)] = POLE
+            if operator(node) == "Attention" and attribute(node, "qk_matmul_output_mode") in (1, 2):
+                self.values |= {
+                    value: MASKED_SCORES for value in node.outputs[3:] if value in results
+                }
 
     def _enter(self, node: ir.Node, body: ir.Graph) -> None:
         for outer, inner in zip(node.inputs, body.inputs, strict=False):

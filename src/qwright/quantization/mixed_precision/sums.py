@@ -30,7 +30,7 @@ def _terms(node: ir.Node, shapes: Shapes) -> int:
         overlap = math.prod(attribute(node, "strides", [])) * attribute(node, "group", 1)
         return int(_fixed_product(right[:1] + right[2:]) // overlap)
     rows = right[-1:] if attribute(node, "transB") else right[-2:][:1]
-    columns = left[:1] if attribute(node, "transA") else left[-1:]
+    columns = left[-2:][:1] if attribute(node, "transA") else left[-1:]
     return max(_fixed_product(rows), _fixed_product(columns))
 
 

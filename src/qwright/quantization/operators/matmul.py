@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, required
+from qwright.graph.opset import BATCHED_GEMM, opset_of
 from qwright.quantization.layers import Layer, Weight
 from qwright.quantization.operators.spec import PRODUCT_KERNELS, LazyShapes, Product
 from qwright.quantization.rows import Rows
@@ -29,7 +30,8 @@ class MatMul(Product):
             yield Weight(slot, (inner[slot],))
             return
         axis, other = inner[1 - slot], required(node, 1 - slot)
-        can_transpose = node.op_type == "Gemm" or (slot, axis) == (1, -1) or shapes.rank(other)
+        is_matrix = node.op_type == "Gemm" and (slot == 0 or opset_of(shapes.model) < BATCHED_GEMM)
+        can_transpose = is_matrix or (slot, axis) == (1, -1) or shapes.rank(other)
         has_kernels = len(stored[slot]) == 2 and bool(can_transpose)
         yield Weight(
             slot,
@@ -59,7 +61,10 @@ class MatMul(Product):
 
 def _transposed(layer: Layer, value: ir.Value, edit: Editor) -> ir.Value:
     """Swap the last two axes of a tensor that has the rank of the layer's input."""
-    rank = 2 if layer.node.op_type == "Gemm" else edit.shapes[layer.input].rank
+    is_matrix = layer.node.op_type == "Gemm" and (
+        layer.weight.slot == 0 or edit.opset < BATCHED_GEMM
+    )
+    rank = 2 if is_matrix else edit.shapes[layer.input].rank
     assert rank is not None
     order = [*range(rank - 2), rank - 1, rank - 2]
     return value if rank < 2 else edit.op(layer.node, "Transpose", value, perm=order)

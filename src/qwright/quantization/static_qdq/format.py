@@ -19,7 +19,7 @@ from qwright.quantization.layerwise.eligibility import NO_KERNEL, first_plan
 from qwright.quantization.leftovers import weights_left_float
 from qwright.quantization.masks import Masks
 from qwright.quantization.model_copy import ModelCopy
-from qwright.quantization.plan import FLOAT_FOR_THE_GOAL, Choice, Plan
+from qwright.quantization.plan import FLOAT_FOR_THE_GOAL, KEPT, Choice, Plan
 from qwright.quantization.quantizer import Emitted, SearchContext
 from qwright.quantization.rounding import Rounder
 from qwright.quantization.schemes import Scheme
@@ -60,6 +60,12 @@ class StaticQdq:
             if c.node in units.unsupported or c.node.graph is not model.graph
         )
         narrow = [choice.with_float_arithmetic(NO_KERNEL) for choice in layers]
+        stored = {choice.node for choice in narrow}
+        refused += (
+            Choice(node, _DECLINED, refusal=KEPT if settings.keeps(node) else why)
+            for node, why in units.inside_bodies.items()
+            if node not in stored
+        )
         self.plan = Plan([*(own[0][0] for own in self._options.values()), *refused, *narrow])
         self._losses = evidence.losses(settings.effort) if settings.mixes_widths else None
 

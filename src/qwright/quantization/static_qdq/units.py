@@ -7,6 +7,7 @@ import onnx_ir as ir
 from qwright.graph.constants import constant, constant_tensor
 from qwright.graph.operators import DQ, MOVES_DATA, Q, operand, operator, producer, required
 from qwright.graph.units import NodeUnit
+from qwright.graph.walk import nodes_under, subgraphs
 from qwright.quantization.calibration.activations import IMAGE, Activation
 from qwright.quantization.layers import Layer
 from qwright.quantization.plan import KEPT
@@ -19,6 +20,7 @@ KEEPS_SCALE = MOVES_DATA | {"MaxPool", "GatherElements"}
 _OTHER_INPUTS_ARE_OPTIONS = KEEPS_SCALE | {"Resize", "Pad", "Clip"}
 _PICK_BY_VALUE = ("NonMaxSuppression", "NonZero", "Unique", "Compress")
 _OPEN_SHAPE = "it follows an operator whose output has no fixed shape"
+_IN_A_BODY = "it lies inside an If, a Loop or a Scan, where activations stay in float"
 _TAKE_IN_A_CLAMP = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization")
 
 
@@ -33,11 +35,15 @@ class Units:
         self.results: dict[ir.Node, list[ir.Value]] = {}  # in the graph's order
         self.refusals: dict[ir.Node, str] = {}
         self.unsupported: set[ir.Node] = set()  # of those, the ones that the target cannot quantize
+        self.inside_bodies: dict[ir.Node, str] = {}
         self.root: dict[ir.Value, ir.Value] = {}
         self.writer: dict[ir.Value, ir.Node] = {}
         absorbed: set[ir.Node] = set()
         picked: set[ir.Value | None] = set()
         for node in model.graph:
+            for inner in (inner for body in subgraphs(node) for inner in nodes_under(body)):
+                if self.data_inputs(inner) and operator(inner) not in (Q, DQ, "Shape", "Size"):
+                    self.inside_bodies[inner] = _IN_A_BODY
             if operator(node) in _PICK_BY_VALUE or not picked.isdisjoint(node.inputs):
                 picked.update(node.outputs)
             inputs = [required(node, index) for index in self.data_inputs(node)]

@@ -43,7 +43,8 @@ def _channels(layer: ir.Node, edit: Editor) -> _Channels | None:
     output = edit.shapes[layer.outputs[0]]
     if output.shape is None or output.dtype not in _FLOATS or any(map(is_read, layer.outputs[1:])):
         return None
-    rank, axis = len(output.shape), 1
+    rank = len(output.shape)
+    axis = rank - 1 if layer.op_type == "Gemm" else 1  # from opset 29 on, a Gemm has any rank
     if layer.op_type.endswith("Normalization"):
         axis = rank - 1
         if edit.shapes.shape(required(layer, 1)) != (output.shape[-1],):
@@ -57,7 +58,7 @@ def fold_batch_norm(node: ir.Node, edit: Editor) -> Outcome:
     """BatchNormalization goes into the weight and bias of a Conv, ConvTranspose or Gemm."""
     layer = feeder(node, "Conv", "ConvTranspose", "Gemm")
     channels = _channels(layer, edit) if layer else None
-    if layer is None or channels is None:
+    if layer is None or channels is None or channels.axis != 1:
         return None
     if attribute(node, "training_mode") or any(value.name for value in node.outputs[1:]):
         return Declined("it is in training mode")

@@ -49,6 +49,9 @@ def merge_equal_nodes(node: ir.Node, edit: Editor) -> None:
     if other is None or edit.is_erased(other) or _signature(other) != key:
         edit.seen[key] = node
     elif other is not node and is_pure(node):
+        dropped, kept = sorted((node, other), key=edit.position, reverse=True)
+        if (dtype := edit.shapes[node.outputs[0]].dtype) and dtype.is_floating_point():
+            edit.lineage.merged(dropped, kept)
         edit.seen[key] = _keep_earlier(node, other, edit)
 
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, MICROSOFT, attribute, operand, operator, required
+from qwright.graph.opset import BATCHED_GEMM
 from qwright.graph.units import NodeUnit, weight_channel_axis
 from qwright.graph.weights import BIG
 from qwright.kernels import pack
@@ -91,6 +92,12 @@ def _unfit(
         return Declined(f"{form.name} cuts 1 / scale down to a whole number")
     if weight is None:
         return None
+    if (
+        node.op_type == "Gemm"
+        and edit.opset >= BATCHED_GEMM
+        and edit.shapes[required(node)].rank != 2
+    ):
+        return Declined(f"{form.name} takes only a matrix")
     if (grids[0].storage.name, weight.storage.name) == ("int8", "uint8"):
         return Declined("no kernel multiplies int8 activations by uint8 weights")
     is_matrix = node.op_type == "Conv" or edit.shapes[required(node, 1)].rank == 2

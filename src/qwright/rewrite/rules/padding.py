@@ -69,6 +69,20 @@ def is_dilated(node: ir.Node) -> bool:
     return any(step != 1 for step in attribute(node, "dilations", ()))
 
 
+def may_pool_only_padding(pool: ir.Node, edit: Editor) -> bool:
+    """Return whether a window may miss the input: a dilated one can step over a short axis."""
+    kernel, shape = attribute(pool, "kernel_shape"), edit.shapes.shape(required(pool))
+    pads = attribute(pool, "pads", [0] * 2 * len(kernel))
+    is_same = attribute(pool, "auto_pad", "NOTSET").startswith("SAME")
+    for axis, step in enumerate(attribute(pool, "dilations", [1] * len(kernel))):
+        before, after = pads[axis], pads[axis + len(kernel)]
+        if max(before, after) > (kernel[axis] - 1) * step:
+            return True
+        if step > 1 and (before or is_same) and not (shape and at_most(step, shape[axis + 2])):
+            return True
+    return False
+
+
 def _spatial_pads(pad: ir.Node, edit: Editor) -> list[int] | None:
     pads = pads_of(pad, edit)
     if pads is None or min(pads, default=0) < 0:

@@ -23,6 +23,7 @@ from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import feeder, is_private, is_shared_weight, permutation
 from qwright.rewrite.quantizers import NOT_CONSTANT, mismatch, parameter_inputs
 from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.rules.padding import may_pool_only_padding
 from qwright.rewrite.rules.slices import cuts_of
 from qwright.shapes.dim import product
 
@@ -117,7 +118,7 @@ def _params_across(
         return NOT_CONSTANT
     if params.storage not in INTEGER_STORAGE or not _runs_on(node, params, edit.opset):
         return Declined(f"{node.op_type} does not run on {params.storage} codes")
-    if declined := differs_on_codes(node, params):
+    if declined := differs_on_codes(node, params, edit):
         return declined
     if params.axis is None:
         return params
@@ -137,7 +138,7 @@ def _params_across(
     return QuantParams(params.scale, params.zero_point, axis)
 
 
-def differs_on_codes(node: ir.Node, params: QuantParams) -> Declined | None:
+def differs_on_codes(node: ir.Node, params: QuantParams, edit: Editor) -> Declined | None:
     """Why the node may not do to the codes just what it does to their values."""
     if node.op_type == "MaxPool":
         if not (params.scale > 0).all():
@@ -146,6 +147,8 @@ def differs_on_codes(node: ir.Node, params: QuantParams) -> Declined | None:
             )
         if any(map(is_read, node.outputs[1:])):
             return Declined("rounding makes ties, which would change the indices")
+        if may_pool_only_padding(node, edit):
+            return Declined("a window may hold only padding, whose value differs on the codes")
     if node.op_type == "Resize":
         extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
         if attribute(node, "mode", "nearest") != "nearest" or extrapolates:

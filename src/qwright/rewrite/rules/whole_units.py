@@ -143,7 +143,7 @@ def _shared_grid(
         return Declined("the scale is not of the tensor's type")
     if not grid.scale > 0:
         return Declined("the scale is not positive")
-    return differs_on_codes(node, grid) or changes_codes(quantizer, quantizer, edit) or grid
+    return differs_on_codes(node, grid, edit) or changes_codes(quantizer, quantizer, edit) or grid
 
 
 def _is_only_quantized(value: ir.Value) -> bool:
