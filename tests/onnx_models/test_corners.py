@@ -75,6 +75,7 @@ def test_a_model_without_standard_operators_gains_their_import():
         y = ai.onnx.ml.Binarizer<threshold=1.0>(x) }""")
     result = qwright.optimize(model, verify=False)
     assert operators(result) == ["Identity"]
+    assert qwright.optimize(model, opset=21).model.opset_imports[""] == 21
     assert_same_outputs(model, result)
 
 

@@ -38,8 +38,8 @@ def is_parameter(value: ir.Value | None) -> bool:
 
 def own_names(node: ir.Node) -> list[str]:
     """Return the node's name, its first output's and its parameters'."""
-    values = (*node.outputs[:1], *filter(is_parameter, node.inputs))
-    return list(filter(None, (node.name, *(value and value.name for value in values))))
+    values = (*node.outputs[:1], *(x for x in node.inputs if x and is_parameter(x)))
+    return list(filter(None, (node.name, *(value.name for value in values))))
 
 
 def remember(node: ir.Node, names: Iterable[str | None]) -> None:
@@ -55,7 +55,7 @@ def inherit(heir: ir.Node, node: ir.Node, names: Iterable[str]) -> None:
 
 
 def note_renaming(value: ir.Value) -> None:
-    """Call it once a value's name is about to go, after which its layers still answer to it."""
+    """Record a value's name on the layers that it selects, before the value loses it."""
     for node in _layers_named_by(value):
         node.metadata_props[f"{_NAME}{value.name}"] = ""
 

@@ -31,6 +31,8 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST <= version <= newest:
         raise InputError(f"There is no opset {version} to convert to. Choose {OLDEST} to {newest}.")
+    if not opset_of(model):  # it has no standard operator yet, and the converter needs an import
+        model.opset_imports[""] = version
     skeleton = Skeleton.of(model)
     result = skeleton.copy_of_proto()
     try:

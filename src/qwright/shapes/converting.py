@@ -153,12 +153,13 @@ def _pool(node: ir.Node, conversion: _Conversion) -> None:
     """Runtimes skip a window that starts in the padding. onnx infers so only from opset 22 on."""
     if (
         attribute(node, "ceil_mode")
-        and min(conversion.own, conversion.version) >= _POOLS[node.op_type]
+        and conversion.is_upward
+        and conversion.own >= _POOLS[node.op_type]
     ):
         set_aside(node)
 
 
-_POOLS = {"MaxPool": 12, "AveragePool": 10, "LpPool": 18}  # from which they take no less than now
+_POOLS = {"MaxPool": 12, "AveragePool": 10, "LpPool": 18}  # since which only their types changed
 # For each operator, the opset at which it changes.
 _ADAPTERS: dict[str, tuple[int, Callable[[ir.Node, _Conversion], None]]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13, _softmax)),

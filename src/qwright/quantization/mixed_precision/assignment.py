@@ -102,9 +102,7 @@ def _fewest_casts(wiring: Wiring, forced: dict[Unit, str]) -> dict[Unit, str]:
     for unit in (INTERFACE, *forced):
         network.link(FIXED, unit, NEVER)
     for unit, node in wiring.nodes.items():
-        # A comparison or an ArgMax saves nothing that would pay for a Cast of its own.
-        only_reads = unit is node and wiring.floats.isdisjoint(node.outputs)
-        network.link(unit, _HALF, _cost_in_float32(unit, node, only_reads=only_reads))
+        network.link(unit, _HALF, _cost_in_float32(unit, node))
     for value in wiring.writer:
         units = dict.fromkeys(wiring.units_at(value))
         if not wiring.is_tensor(value):
@@ -121,9 +119,9 @@ def _fewest_casts(wiring: Wiring, forced: dict[Unit, str]) -> dict[Unit, str]:
     }
 
 
-def _cost_in_float32(unit: Unit, node: ir.Node, *, only_reads: bool) -> int:
+def _cost_in_float32(unit: Unit, node: ir.Node) -> int:
     stored = (constant_tensor(value) for value in node.inputs)
     if operator(node) in _HEAVY or any(t is not None and t.nbytes >= _WEIGHT_BYTES for t in stored):
         return _FLOAT32_WEIGHT
     only_moves = unit is not node or operator(node) in (*MOVES_DATA, "Cast", "Concat")
-    return _FLOAT32_MOVE if only_moves or only_reads else _FLOAT32_ARITHMETIC
+    return _FLOAT32_MOVE if only_moves else _FLOAT32_ARITHMETIC
