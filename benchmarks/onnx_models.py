@@ -1,7 +1,8 @@
 """Run ONNX's own test models through every command, and count crashes and false refusals.
 
-A refusal is false if ONNX Runtime runs the model. Two kinds are counted apart: that there is
-nothing to convert, and that the opset asked for cannot express the model.
+A refusal is false if ONNX Runtime runs the model. Three kinds are counted apart: that there is
+nothing to convert, that the model's own sample is useless as data, and that there is no conversion
+to the opset that --opset or bfloat16 asks for.
 """
 
 import argparse

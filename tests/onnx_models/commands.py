@@ -119,7 +119,7 @@ def _outcome(name, command, subject):
     except NothingToDo as error:
         return Outcome.NOTHING_TO_DO, str(error)
     except qwright.QwrightError as error:
-        if "--opset" in name and str(error).startswith("Cannot convert"):
+        if re.search("--opset|bf16", name) and str(error).startswith("Cannot convert"):
             return Outcome.NO_CONVERSION, str(error)
         if re.match("In the data, |On 2 samples of the data, the original's", str(error)):
             return Outcome.BAD_DATA, str(error)

@@ -7,7 +7,7 @@ from tests.support import operator_cases
 
 SAMPLE = """ai_onnx_ml_binarizer argmax_keepdims_example atanh greater max_int16 softmax_axis_1
 attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal gemm_all_attributes if
-melweightmatrix pow_types_int32_float32 maxpool_2d_ceil_output_size_reduce_by_one"""
+melweightmatrix scan_sum pow_types_int32_float32 maxpool_2d_ceil_output_size_reduce_by_one"""
 
 
 @pytest.mark.parametrize("name", SAMPLE.split())

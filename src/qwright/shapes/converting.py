@@ -159,6 +159,11 @@ def _pool(node: ir.Node, conversion: _Conversion) -> None:
         set_aside(node)
 
 
+def _scan(node: ir.Node, conversion: _Conversion) -> None:
+    """The converter strips the batch axis off the model's own inputs and outputs, or adds one."""
+    conversion.refuse(node, "has a batch axis up to opset 8, and none from opset 9 on")
+
+
 _POOLS = {"MaxPool": 12, "AveragePool": 10, "LpPool": 18}  # since which only their types changed
 # For each operator, the opset at which it changes.
 _ADAPTERS: dict[str, tuple[int, Callable[[ir.Node, _Conversion], None]]] = {
@@ -167,4 +172,5 @@ _ADAPTERS: dict[str, tuple[int, Callable[[ir.Node, _Conversion], None]]] = {
     **dict.fromkeys(_POOLS, (22, _pool)),
     "GroupNormalization": (21, _group_normalization),
     "Resize": (11, _resize),
+    "Scan": (9, _scan),
 }
