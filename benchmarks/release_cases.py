@@ -57,8 +57,6 @@ def _layers():
 def results():
     """Each kind of layer in each of qwright's formats."""
     for (layer, model), (name, options) in itertools.product(_layers(), FORMATS.items()):
-        if (layer, options.get("target")) == ("tied table", "qnn"):
-            continue  # quantize itself fails on this one
         model.ir_version = 8
         spread = 15 if "table" in layer else 1  # a fault may spare a table's first row
         feeds = [random_feed(model, seed=seed, spread=spread) for seed in range(8)]

@@ -134,7 +134,7 @@ def test_samples_from_python_are_cached_by_content():
 
 @pytest.mark.parametrize("named", ["", "tokenizer = '.'", "tokenizer = 'me/words'"])
 def test_the_tokenizer_counts_wherever_it_comes_from(monkeypatch, named):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, revision: file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: file)
     graph = "g (int64[n, s] input_ids) => (float[n, s, 32] y) { y = Gather(w, input_ids) }"
     store(parse(graph, weights={"w": weight()}), Path("m.onnx"))
     Path("d.txt").write_text("a b\nb")
@@ -160,7 +160,7 @@ def test_an_argument_overrides_its_key_and_counts_like_it():
 
 
 def test_a_model_from_the_hub(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, revision: file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: file)
     recipe = write("optimize", head=HEAD.replace("m.onnx", "hf://me/net/m.onnx"))
     assert [is_reused(recipe) for _ in range(2)] == [False, True]
     rewrite_in_place(Path("weights"))

@@ -14,6 +14,8 @@ from qwright.graph.constants import mark_ir3_constants
 from qwright.graph.walk import proto_bodies, proto_graphs, proto_tensors
 from qwright.graph.weights import BIG, alias, placeholder, swap_tensors
 
+_TYPE_ATTRIBUTES = ("to", "output_dtype", "dtype", "output_datatype")
+
 
 @dataclass(frozen=True)
 class Skeleton:
@@ -87,7 +89,7 @@ class Skeleton:
         return {
             *(value.type.tensor_type.elem_type for value in self.proto.graph.input),
             *(tensor.data_type for tensor in proto_tensors(self.proto)),
-            *(a.i for node in nodes for a in node.attribute if a.name in ("to", "output_dtype")),
+            *(a.i for node in nodes for a in node.attribute if a.name in _TYPE_ATTRIBUTES),
         }
 
     def placeholders(

@@ -5,13 +5,14 @@ import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 from qwright.kernels.execute import usable_cores
 from qwright.quantization.cluster import Cluster, connected
+from qwright.runtime.interruption import stoppable_threads
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -40,7 +41,7 @@ def parallel_map(
     """
     if (cluster := _cluster.get()) is None:
         threads = max(1, min(usable_cores(), ALL_ROOM // max(1, nbytes)))
-        with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+        with _one_blas_thread(), stoppable_threads(threads) as pool:
             yield from _in_order(pool, Future.result, threads, work, shared, jobs)
     else:
         sent = [work, *map(cluster.share, shared)]
@@ -49,7 +50,7 @@ def parallel_map(
 
 def on_this_machine(work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
     """Return `work(job)` for jobs that cannot leave this process."""
-    with _one_blas_thread(), ThreadPoolExecutor(usable_cores()) as pool:
+    with _one_blas_thread(), stoppable_threads(usable_cores()) as pool:
         return list(pool.map(work, jobs))
 
 

@@ -23,6 +23,8 @@ def narrows(original: Skeleton, result: Skeleton) -> bool:
     """Whether the result computes in a 16-bit float what the original computes in float32."""
     if result.stated_types().isdisjoint(HALVES):
         return False
+    if uses_bfloat16(result) and not uses_bfloat16(original):  # which a node may only read
+        return True
     before = _share_of_halves(original)
     return _share_of_halves(result) > (before + _DRIFT if before else 0)
 

@@ -68,7 +68,11 @@ class Verifier:
             if failure:
                 raise _Failure(failure)
             measured = Measurement()
-            if reference.loads and promise is Fidelity.LOSSY and self._needs_twin(draft):
+            if (
+                reference.loads
+                and promise is Fidelity.LOSSY
+                and narrows(self.original, draft.skeleton)
+            ):
                 measured = self._measure_in_true_halves(verdict, draft)
             elif reference.loads:
                 measured = self._measure(draft, optimized=reference.optimized)
@@ -109,11 +113,6 @@ class Verifier:
             record.status, record.failure = Status.FAILED, f"on {backend.description}, {error}"
         verdict.warnings = [f"{backend.description}: {text}" for text in verdict.warnings]
         return verdict
-
-    def _needs_twin(self, draft: Draft) -> bool:
-        """A node may only read bfloat16, as ArgMax does, and the CPU has no kernel even so."""
-        gains_bfloat16 = uses_bfloat16(draft.skeleton) and not uses_bfloat16(self.original)
-        return gains_bfloat16 or narrows(self.original, draft.skeleton)
 
     def _measure(self, draft: Draft, *, optimized: bool) -> Measurement:
         return self._measure_on(Session(draft.written(), optimized=optimized), draft)

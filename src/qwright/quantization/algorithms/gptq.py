@@ -44,14 +44,14 @@ class Gptq:
     def of(hessian: Sequence[Array], rows: int, form: BlockFormat | None) -> "Gptq | None":
         """Factor the diagonal blocks of a Hessian of this many rows. None if it says nothing."""
         together, damping = (form.size, _BLOCK_DAMPING) if form else (2, _DAMPING)
-        mean = np.concatenate([np.diagonal(block) for block in hessian]).mean()
-        if not 0 < mean < np.inf:
+        mean = np.concatenate([np.diagonal(block) for block in hessian]).mean(dtype=float)
+        if not 0 < mean < np.finfo(FLOAT32).max:
             return None
         factors, start = [], 0
         for block in hessian:
             order = _by_falling_energy(np.diagonal(block), together)
             backwards = block.take(order[::-1], axis=0).take(order[::-1], axis=1)
-            backwards /= mean
+            backwards /= FLOAT32.type(mean)
             _shrink(backwards, rows, damping)
             backwards[np.diag_indices_from(backwards)] += damping
             try:

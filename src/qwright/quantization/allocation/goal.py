@@ -1,7 +1,7 @@
 """What the user asks of a result."""
 
-import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,6 +11,8 @@ from qwright.report import InputError, unknown_name
 
 Metric: TypeAlias = Callable[[Callable[[Mapping[str, Any]], dict[str, Any]]], float]
 """Takes a function that runs a model on one feed, and gives a figure of which more is better."""
+
+_ANY_SIZE = 1e12  # megabytes, which no model reaches
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Goal:
             raise InputError("--max-size takes a number of megabytes above 0, as in --max-size 40.")
         if prefer not in PREFERENCES:
             raise unknown_name("preference", prefer, PREFERENCES)
-        max_bytes = None if max_size is None else round(max_size * 1e6)
+        max_bytes = None if max_size is None else round(min(max_size, _ANY_SIZE) * 1e6)
         match metric:
             case None if prefer != "speed" and (min_sqnr, min_agreement, max_size) == (None,) * 3:
                 raise InputError(
@@ -68,4 +70,5 @@ class Goal:
 
 
 def _is_finite(number: object) -> bool:
-    return isinstance(number, numbers.Real) and math.isfinite(number)
+    """An integer too large for a float is not."""
+    return isinstance(number, numbers.Real) and abs(number) <= sys.float_info.max  # type: ignore[operator]

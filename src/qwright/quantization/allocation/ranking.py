@@ -9,6 +9,8 @@ from qwright.quantization.plan import Choice
 # The choices of each unit that has left the plan that it started from.
 Upgrades: TypeAlias = Mapping[Hashable, Sequence[Choice]]
 
+_RUINOUS = 1e9
+
 
 @dataclass(frozen=True, eq=False)
 class Offer:
@@ -21,6 +23,9 @@ class Offer:
     is_float: bool = False
     is_coarse: bool = False  # it keeps the tensors that it is linked by in 8 bits
 
+    def __post_init__(self) -> None:
+        _bound_loss(self)
+
 
 @dataclass(frozen=True, eq=False)
 class Link:
@@ -30,6 +35,15 @@ class Link:
     loss: float
     time: float  # to convert it, while some are coarse and some are not
     meets_float: bool = False  # a float operator reads or writes it, whatever the plan
+
+    def __post_init__(self) -> None:
+        _bound_loss(self)
+
+
+def _bound_loss(priced: Offer | Link) -> None:
+    """A prediction that overflowed must still sort, and be subtracted."""
+    if not priced.loss < _RUINOUS:
+        object.__setattr__(priced, "loss", _RUINOUS)
 
 
 @dataclass(frozen=True)

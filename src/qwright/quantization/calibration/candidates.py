@@ -77,7 +77,7 @@ class _ErrorModel:
         self.weight_peak = np.zeros(channels, FLOAT32)
         for layer in activation.readers:
             by_channel = layer.by_input_channel()  # [channel, place in the window, output]
-            self._importance += np.einsum("cko,cko->c", by_channel, by_channel)
+            self._importance += np.einsum("cko,cko->c", by_channel, by_channel, dtype=float)
             peaks, places = np.abs(by_channel).max(axis=1), by_channel.shape[1]
             if layer.groups > 1:
                 steps = peaks.astype(float) / settings.highest_weight
@@ -89,8 +89,9 @@ class _ErrorModel:
     def weight_error(self, smoothing: Array | None, shift: Array | None) -> float:
         factors, noise = self._factors(smoothing), 0.0
         for peaks, places in self._dense:
-            scaled = peaks if smoothing is None else peaks * smoothing[:, np.newaxis]
-            steps = scaled.max(axis=0) / self._settings.highest_weight
+            with np.errstate(over="ignore"):  # which rules these factors out
+                scaled = peaks if smoothing is None else peaks * smoothing[:, np.newaxis]
+            steps = scaled.max(axis=0).astype(float) / self._settings.highest_weight
             noise += float(steps @ steps) / 12 * places
         left = _AFTER_GPTQ if self._settings.has_data else 1
         return self._grouped + left * noise * float(self._energy(shift) @ factors**-2)

@@ -103,7 +103,8 @@ class ChannelStatistics:
         if not self._is_image:
             rows = without_outlier_rows(rows)
             self.total = self.total + rows.sum(axis=0, dtype=FLOAT64)
-        self.energy += np.einsum("rc,rc->c", rows, rows)
+        is_huge = self.peak.max() > _HUGE
+        self.energy += np.einsum("rc,rc->c", rows, rows, dtype=FLOAT64 if is_huge else None)
         if self._block_size:
             peaks = np.abs(rows).reshape(len(rows), -1, self._block_size).max(axis=2)
             self.block_peaks = self.block_peaks + np.square(peaks, dtype=FLOAT64).sum(axis=0)

@@ -46,7 +46,10 @@ class Blocks:
         edit, node, form = self._edit, choice.node, _format_of(choice)
         if not edit.target.has_block_kernels:
             found = [edit.op(node, "Gather", table, indices) for table in self._standard(choice, 0)]
-            return edit.op(node, DQ, *found, axis=-1, block_size=form.size)
+            rows = edit.op(node, DQ, *found, axis=-1, block_size=form.size)
+            # ONNX Runtime fuses a MatMul of two DQs as if this one had a single scale.
+            is_multiplied = any(x.op_type == "MatMul" for x in node.outputs[0].consumers())
+            return edit.op(node, "Max", rows, rows) if is_multiplied else rows
         (values, *parameters), width = self._packed(choice), choice.layer.inner_size
         table = self._op(node, "Reshape", values, (0, -1))
         has_odd_nibble = form.bits == 4 and not form.symmetric and -(-width // form.size) % 2

@@ -31,6 +31,8 @@ class Emitter:
         self, edit: Editor, weights: Mapping[Layer, QuantizedWeight], settings: Settings
     ) -> None:
         self.edit, self.weights, self._made = edit, weights, dict[Hashable, Any]()
+        # The float weight may be gone by then, if another node has taken it quantized.
+        self._homes = {layer.stored: layer.stored.graph for layer in weights}
         self.int8, self.blocks = PerChannel(self), Blocks(self, settings)
 
     def emit(self, plan: Plan, outputs: Mapping[ir.Node, QuantParams]) -> None:
@@ -110,8 +112,9 @@ class Emitter:
 
     def stored(self, layer: Layer, tensor: ir.TensorProtocol, suffix: str) -> ir.Value:
         """Return a new constant beside the layer's weight, where all its readers can see it."""
-        assert layer.stored.graph is not None
-        return self.edit.constant(layer.stored.graph[0], tensor, f"{layer.stored.name}_{suffix}")
+        home = self._homes.get(layer.stored) or layer.stored.graph
+        assert home is not None
+        return self.edit.constant(home[0], tensor, f"{layer.stored.name}_{suffix}")
 
     def _vector(self, choice: Choice, values: Array, dtype: ir.DataType, suffix: str) -> ir.Value:
         name = f"{choice.layer.stored.name}_{suffix}"
