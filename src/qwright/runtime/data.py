@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import onnx_ir as ir
 
@@ -21,7 +21,10 @@ from qwright.runtime.readers.text import read_text
 from qwright.runtime.session import Feed
 from qwright.runtime.signature import Signature
 
-__all__ = ["Data", "DataLike", "DataOptions", "describe", "fixed_size", "read_data"]
+if TYPE_CHECKING:
+    from qwright.runtime.streaming import Stream
+
+__all__ = ["Data", "DataLike", "DataOptions", "describe", "fixed_size", "read_data", "repeatable"]
 
 
 @runtime_checkable
@@ -43,6 +46,7 @@ class Data:
     warnings: list[str] = field(default_factory=list)
     name: str = "the data"  # in messages
     numbers: Sequence[int] = ()  # each sample's place among the user's, if these are only some
+    stream: "Stream | None" = None  # which makes each feed a whole recording
 
     def take(self, indices: Sequence[int]) -> "Data":
         numbers = [self.numbers[index] if self.numbers else index for index in indices]
@@ -59,6 +63,13 @@ def read_data(
     fitter, signature = Fitter(model), signature or Signature.of(model)
     feeds = Spool(fitter.feeds(_samples(data, fitter, signature, options)))
     return Data(feeds, fitter.notes)
+
+
+def repeatable(data: DataLike | None) -> DataLike | None:
+    """Return the data in a form that can be read more than once."""
+    if isinstance(data, DataReader):
+        return Spool(_drain(data))
+    return Spool(data) if isinstance(data, Iterator) else data
 
 
 def _samples(

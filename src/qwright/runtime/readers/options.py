@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ class DataOptions:
     preprocessor: str | None = None  # its config, named in the same ways
     mean: Sequence[float] | None = None  # per channel, of pixels in 0..1; overrides the config
     std: Sequence[float] | None = None
+    text_fields: Sequence[str] = ()  # the JSON field or the column with the text; two for a pair
+    states: Mapping[str, str] = field(default_factory=dict)  # the output that feeds each input
     beside: Path | HubFile | None = None  # where to look for either file when none is named
 
 

@@ -128,7 +128,7 @@ def _fill(value: ir.Value, wanted: Input, rows: dict[InputRole, Array]) -> Array
     elif role is InputRole.LENGTHS:
         array = rows[InputRole.MASK].sum(axis=1).reshape(-1 if sizes else ())
     elif role is InputRole.CACHE:
-        array = np.zeros(_cache_shape(value, len(rows[InputRole.IDS])), bool)
+        array = empty_cache(value, len(rows[InputRole.IDS]))
     elif role is InputRole.POSITIONS and len(sizes) == 1 and "cache" in str(value.name):
         array = np.arange(rows[role].shape[1])  # places in the cache, which padding takes too
     else:
@@ -145,7 +145,7 @@ def _fill(value: ir.Value, wanted: Input, rows: dict[InputRole, Array]) -> Array
     return array.astype(value.dtype.numpy())
 
 
-def _cache_shape(value: ir.Value, batch: int) -> list[int]:
+def empty_cache(value: ir.Value, batch: int) -> Array:
     shape: list[int] = []
     for axis, dim in enumerate(value.shape or ()):
         if (size := fixed_size(dim)) is not None:
@@ -158,7 +158,7 @@ def _cache_shape(value: ir.Value, batch: int) -> list[int]:
             shape.append(head)
         else:
             raise InputError(f"Cannot tell the size of {dim} in {value.name}. Give --dim {dim}=N.")
-    return shape
+    return np.zeros(shape, bool)
 
 
 def _head_size(cache: ir.Value) -> int | None:
