@@ -24,7 +24,7 @@ def report_fields(record, path=""):
         return [name for inner in typing.get_args(record) for name in report_fields(inner, path)]
     hints = typing.get_type_hints(record)
     own = {f"{path}.{field.name}": hints[field.name] for field in dataclasses.fields(record)}
-    is_repeated = path.endswith(".on_cpu")  # a check within a check
+    is_repeated = path.endswith((".on_cpu", ".parts"))  # a record within its like
     inner = (x for name, hint in own.items() if not is_repeated for x in report_fields(hint, name))
     return [*own, *inner]
 

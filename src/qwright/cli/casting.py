@@ -15,6 +15,8 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    State,
+    TextField,
     Tokenizer,
     Verbose,
     data_options,
@@ -38,6 +40,8 @@ def cast_io(
     preprocessor: Preprocessor = None,
     mean: PerChannel = None,
     std: PerChannel = None,
+    text_field: TextField = None,
+    state: State = None,
     no_verify: NoVerify = False,
     json: Json = False,
     report: ReportFile = None,
@@ -54,7 +58,7 @@ def cast_io(
                 to=to,
                 match=match,
                 data=data,
-                **data_options(tokenizer, preprocessor, mean, std),
+                **data_options(tokenizer, preprocessor, mean, std, text_field, state),
                 verify=not no_verify,
             ).report
         )

@@ -7,11 +7,11 @@ import typer
 
 from qwright.report import InputError
 
-MODEL_HELP = "An .onnx or .onnxtxt file, or hf://OWNER/REPO/FILE."
+MODEL_HELP = "An .onnx or .onnxtxt file, a model's folder, or hf://OWNER/REPO[/FILE]."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Output = Annotated[
     str,
-    typer.Option("--output", "-o", metavar="OUT", help="The file to write."),
+    typer.Option("--output", "-o", metavar="OUT", help="The file or folder to write."),
 ]
 Target = Annotated[
     str,
@@ -21,7 +21,7 @@ Target = Annotated[
 ]
 Data = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="Real inputs: arrays, a folder of images, or lines of text."),
+    typer.Option(metavar="PATH", help="Real inputs: arrays, images, sound, or lines of text."),
 ]
 EvalData = Annotated[
     str | None,
@@ -42,8 +42,20 @@ Preprocessor = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="For images: a preprocessor_config.json, timm's config.json or a repository.",
+        help="For images or sound: a preprocessor_config.json, timm's config.json or a repository.",
     ),
+]
+TextField = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The JSON field or column with the text. Twice for a pair."),
+]
+State = Annotated[
+    list[str] | None,
+    typer.Option(metavar="INPUT=OUTPUT", help="For a streaming model: feed this output back."),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="transformers.js: write the folder as that looks for it."),
 ]
 PerChannel = Annotated[
     str | None, typer.Option(metavar="R,G,B", help="For images, on pixels scaled to 0..1.")
@@ -91,8 +103,16 @@ def sizes(settings: list[str] | None) -> dict[str, int]:
 
 
 def data_options(
-    tokenizer: str | None, preprocessor: str | None, mean: str | None, std: str | None
+    tokenizer: str | None,
+    preprocessor: str | None,
+    mean: str | None,
+    std: str | None,
+    text_field: list[str] | None,
+    state: list[str] | None,
 ) -> dict[str, Any]:
+    pairs = [setting.partition("=") for setting in state or ()]
+    if not all(map(all, pairs)):
+        raise InputError("--state takes INPUT=OUTPUT, as in --state h0=hn.")
     try:
         numbers = [
             None if text is None else [float(x) for x in text.split(",")] for text in (mean, std)
@@ -104,4 +124,6 @@ def data_options(
         "preprocessor": preprocessor,
         "mean": numbers[0],
         "std": numbers[1],
+        "text_field": text_field or (),
+        "state": {given.strip(): output.strip() for given, _, output in pairs},
     }

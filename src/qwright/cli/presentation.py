@@ -88,6 +88,7 @@ class Presentation:
 
         if self.report_file is None:
             return
+        self._check_report_file()  # again: the run may have written a folder around it
         text = as_page() if self.wants_page else as_json() + "\n"
         content, path = text.encode(errors="backslashreplace"), self.report_file
         with writing(path):

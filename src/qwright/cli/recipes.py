@@ -15,7 +15,9 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    State,
     Task,
+    TextField,
     Tokenizer,
     Verbose,
     data_options,
@@ -39,6 +41,8 @@ def run(
     preprocessor: Preprocessor = None,
     mean: PerChannel = None,
     std: PerChannel = None,
+    text_field: TextField = None,
+    state: State = None,
     no_cache: Annotated[
         bool, typer.Option("--no-cache", help="Neither read nor write the cache of steps.")
     ] = False,
@@ -69,7 +73,7 @@ def run(
             data=data,
             eval_data=eval_data,
             task=task,
-            **data_options(tokenizer, preprocessor, mean, std),
+            **data_options(tokenizer, preprocessor, mean, std, text_field, state),
             verify=not no_verify,
             verify_on=verify_on,
             cache=not no_cache,

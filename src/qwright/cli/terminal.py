@@ -51,6 +51,12 @@ def _parts(report: Report, rows: int | None) -> Iterator[RenderableType]:
     if report.shapes is not None:
         yield from _shapes(report.shapes, rows)
         yield from _notes(report, rows)
+    elif report.command == "check" and report.check is None:
+        for part in report.parts:
+            yield Text(printable(str(part.before.path)), "bold")
+            yield from _parts(part, rows)
+            yield ""
+        yield from _notes(report, rows)
     elif report.command == "check" and report.check is not None:
         yield from check_parts(report.check, str(report.target), rows)
     else:
@@ -153,6 +159,9 @@ def _figures(report: Report) -> Table:
         byte_size(after.bytes),
         f"{after.bytes / before.bytes:.2f}x",
     )
+    for part in report.parts if len(report.parts) > 1 else ():
+        sizes = (byte_size(side.bytes) for side in (part.before, part.after))
+        grid.add_row(Text(f"  {printable(str(part.after.path))}", "dim"), *sizes)
     if before.prompt_tokens_per_second:
         rates = {
             "prompt": (before.prompt_tokens_per_second, after.prompt_tokens_per_second),

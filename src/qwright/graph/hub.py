@@ -1,7 +1,10 @@
 """Models named hf://OWNER/REPO[@REVISION]/FILE, and the cache that they are fetched into."""
 
+import contextlib
+import os
 import posixpath
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -50,17 +53,12 @@ class HubFile:
         import huggingface_hub
 
         progress(f"Fetching {self.file}")
-        try:
+        with _fetching(f"{self.file} from {self.repository}"):
             return Path(
                 huggingface_hub.hf_hub_download(
                     self.repository, self.file, revision=self.revision, repo_type=self.kind
                 )
             )
-        except Exception as error:  # the hub's and its HTTP client's errors share no other base
-            raise InputError(
-                f"Cannot fetch {self.file} from {self.repository}: {brief(error, 200)}."
-                " Check the name and the connection; a private model needs `hf auth login`."
-            ) from error
 
 
 def in_one_cache(model: Path, sidecar: Path) -> bool:
@@ -74,3 +72,41 @@ def in_one_cache(model: Path, sidecar: Path) -> bool:
         and all(x.parents[2:3] == (cache,) and "blobs" in x.parts[-3:-1] for x in real)
         for cache in real[0].parents[2:3]
     )
+
+
+def names_folder(model: object) -> bool:
+    """Return whether a model is given as a folder, here or on the hub."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    if (name := os.fspath(model)).startswith(PREFIX):
+        return name.endswith("/") or "." not in posixpath.basename(HubFile.named(name, "/").file)
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (Path's may raise)
+
+
+def download_folder(name: str, unwanted: Sequence[str]) -> Path:
+    """Return a repository's folder in the cache, fetched without the `unwanted` patterns."""
+    import huggingface_hub
+
+    remote = HubFile.named(name, "/")
+    folder = remote.file.strip("/")
+    progress(f"Fetching {remote.repository}")
+    with _fetching(remote.repository):
+        snapshot = huggingface_hub.snapshot_download(
+            remote.repository,
+            repo_type=remote.kind,
+            revision=remote.revision,
+            allow_patterns=f"{folder}/*" if folder else None,
+            ignore_patterns=list(unwanted),
+        )
+    return Path(snapshot, folder)
+
+
+@contextlib.contextmanager
+def _fetching(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's and its HTTP client's errors share no other base
+        raise InputError(
+            f"Cannot fetch {what}: {brief(error, 200)}."
+            " Check the name and the connection; a private model needs `hf auth login`."
+        ) from error

@@ -17,6 +17,7 @@ SETTINGS = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+_REPORT = b'{\n  "version": '  # as one in JSON begins
 
 
 def paths_among(*arguments: object) -> list[Path]:
@@ -44,7 +45,9 @@ def require_spared(inputs: Sequence[Path], *outputs: Path) -> None:
 def _holds(given: Path, file: Path) -> bool:
     if not os.path.isdir(given):  # noqa: PTH112
         return os.path.isfile(given) and given.samefile(file)  # noqa: PTH113
-    is_ours = file.suffix.lower() in (".onnx", ".data", ".json", ".html", ".htm")  # never data
+    with file.open("rb") as content:
+        is_report = content.read(len(_REPORT)) == _REPORT
+    is_ours = is_report or file.suffix.lower() in (".onnx", ".data", ".html", ".htm")
     return not is_ours and any(
         entry.is_file() and entry.samefile(file) for entry in given.rglob("*")
     )

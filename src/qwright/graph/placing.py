@@ -59,7 +59,7 @@ def place(model: Path, sidecars: Sequence[Path], destination: Path) -> None:
     """
     with writing(destination):
         for draft in (model, *sidecars):
-            _flush(draft)
+            flush(draft)
         with publishing_in(destination.parent):
             _rename(model, sidecars, destination)
 
@@ -77,7 +77,7 @@ def _rename(model: Path, sidecars: Sequence[Path], destination: Path) -> None:
         bridge = [] if is_one_change else _bridge(model, sidecars, destination)
     renames = [*bridge, *renames, (model, destination)]
     for draft, _ in bridge:
-        _flush(draft)
+        flush(draft)
     for draft, final in renames:
         if final.is_file() and not final.is_symlink():
             shutil.copymode(final, draft)
@@ -98,6 +98,13 @@ def _bridge(model: Path, sidecars: Sequence[Path], destination: Path) -> list[tu
     stand_in = model.with_name(f"{uuid.uuid4().hex}.onnx")
     stand_in.write_bytes(_relocated(model, names))
     return [*((copy, destination.with_name(copy.name)) for copy in copies), (stand_in, destination)]
+
+
+def rename_sidecar(model: Path, name: str) -> None:
+    """Give a draft's sidecar, if it has one, another name than the usual."""
+    if (usual := sidecar_of(model)).exists() and usual.name != name:
+        model.write_bytes(_relocated(model, {usual.name: name}))
+        usual.replace(model.with_name(name))
 
 
 def _relocated(model: Path, names: Mapping[str, str]) -> bytes:
@@ -174,6 +181,6 @@ def _entry(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())

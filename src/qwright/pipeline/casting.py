@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from qwright.graph.load import ModelLike
 from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.weights import BIG
-from qwright.pipeline.arguments import pattern
+from qwright.pipeline.arguments import data_options, pattern
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
 from qwright.report import (
@@ -28,7 +28,7 @@ from qwright.report import (
     progress,
 )
 from qwright.rewrite.interface import Retyped, interface_of, obstacle, retype
-from qwright.runtime.data import DataLike, DataOptions
+from qwright.runtime.data import DataLike
 from qwright.runtime.emulation import rounding_twin, uses_float16
 from qwright.runtime.session import RunError, Session
 from qwright.shapes.facts import type_name
@@ -74,6 +74,8 @@ def cast_io(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     verify: bool = True,
+    text_field: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
 ) -> Result:
     """Give the type `to` to the inputs and outputs of type `source` whose name `match` finds.
 
@@ -81,7 +83,9 @@ def cast_io(
     and `VerificationError` if the result fails its check.
     """
     request = Request.of(source, to, match)
-    with start(model, output, data, options=DataOptions(tokenizer, preprocessor, mean, std)) as job:
+    options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    with start(model, output, data, options=options) as job:
+        job.data = job.in_steps(job.data)
         progress("Casting the inputs and outputs")
         chosen, left = _choose(job.model, request)
         big_defaults = [str(value.name) for value in chosen if _has_big_default(value)]

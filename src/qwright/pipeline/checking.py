@@ -1,12 +1,15 @@
 """`check`: what a model holds, what will run where, and why."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
 from qwright.graph.boundary import across
+from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.save import Draft
+from qwright.pipeline.folders.verbs import check_folder
 from qwright.pipeline.job import Job, start
 from qwright.report import CheckReport, Problem, Report, Status, Verification, counted, progress
 from qwright.report.problems import GRAVE, check_warnings, described, fallen
@@ -34,6 +37,8 @@ def check(
     For `cpu`, ONNX Runtime itself is asked whether the model loads.
     """
     chosen = target_named(target)
+    if names_folder(model):
+        return check_folder(model, functools.partial(check, target=target, strict=strict), dim)
     with start(model, None, None, dim) as job:
         progress(f"Holding the model against the {target} table")
         annotate(job.load())  # raises for a model that no target can run
@@ -88,6 +93,8 @@ def _judge_overflow(job: Job, draft: Draft, target: Target, report: Report) -> s
     """Only the user's data can fail a result: generated inputs may be unlike any real one."""
     assert report.check is not None
     reference, largest = job.latest_reference, target.largest_float
+    if reference is not None and reference.judge.stream is not None:
+        reference = job.step_by_step.reference(optimized=True)
     if reference is None or largest is None:
         return None
     feeds = list(itertools.islice(reference.feeds, _WATCHED_SAMPLES if reference.on_data else 2))

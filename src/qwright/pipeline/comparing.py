@@ -1,15 +1,18 @@
 """`compare`: size, error and latency of two models, side by side."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
+from qwright.pipeline.arguments import data_options
 from qwright.pipeline.deploying import Deployment
+from qwright.pipeline.folders.verbs import compare_folders
 from qwright.pipeline.job import SILENCED_NOTE, Job, start
 from qwright.pipeline.timing import time_both
 from qwright.report import InputError, Report, Status, listed, progress
@@ -42,6 +45,8 @@ def compare(
     verify_on: str = "cpu",
     layers: bool = False,
     task: str | None = None,
+    text_field: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
 ) -> Report:
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on.
 
@@ -49,11 +54,31 @@ def compare(
     `layers` adds each layer's error, which is always measured on the CPU.
     """
     backend = Deployment.of(target_named(target), verify_on).backend
-    options = DataOptions(tokenizer, preprocessor, mean, std)
+    options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    one = functools.partial(
+        _compare_files, options=options, target=target, backend=backend, layers=layers, task=task
+    )
+    if names_folder(a) or names_folder(b):
+        return compare_folders(a, b, one, data, options, task, as_whole=backend is None)
+    return one(a, b, data=data)
+
+
+def _compare_files(
+    a: ModelLike,
+    b: ModelLike,
+    *,
+    data: DataLike | None,
+    options: DataOptions,
+    target: str,
+    backend: Backend | None,
+    layers: bool,
+    task: str | None,
+) -> Report:
     with start(a, None, None, task=task) as first, start(b, None, None) as second:
         _require_common_interface(first.model, second.model)
         _adopt_fixed_sizes(first.model, second.model)
         first.data = first.read(data, options)
+        first.data = first.in_steps(first.data) if backend else first.data
         reference = first.reference(optimized=True, inputs_for=first.model)
         _leave_out_what_differs(first, second)
         report = Report(
@@ -88,6 +113,7 @@ def _compare_here(first: Job, second: Job, reference: Reference, report: Report)
         return
     report.verification = reference.record_of(measured, Status.MEASURED)
     loaders = [functools.partial(_loaded, job) for job in (first, second)]
+    reference = first.step_by_step.reference(optimized=True)
     time_both(report, reference, loaders, [reference.decoder, Decoder.of(second.model)], seconds=3)
 
 
@@ -122,7 +148,7 @@ def _measure(first: Job, second: Job, report: Report) -> Measurement:
     if narrows(first.source.skeleton, model):
         session = scratch_session(rounding_twin(model), second.scratch)
         report.notes += [TRUE_HALVES_NOTE] * bool(reference.names)
-    elif reference.judge.silences_noise:
+    elif not reference.judge.runs_as_is:
         session = scratch_session(model, second.scratch)
     else:
         session = Session(second.original, optimized=True)

@@ -1,6 +1,7 @@
 """Bring a model into shape for its format, and carry a plan out."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +10,10 @@ import onnx_ir as ir
 from qwright.graph.former_names import inline_functions
 from qwright.graph.names import Names
 from qwright.graph.opset import opset_of
+from qwright.graph.save import Draft
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import all_nodes
+from qwright.pipeline.capacity import size_warnings
 from qwright.pipeline.job import Job
 from qwright.pipeline.optimizing import require_fixed_shapes, rules_for
 from qwright.pipeline.sampling import generated_text
@@ -22,10 +25,11 @@ from qwright.quantization.calibration.observers import Calibration
 from qwright.quantization.layerwise.eligibility import NEEDS_DATA, first_plan, opset_needed
 from qwright.quantization.layerwise.format import Layerwise
 from qwright.quantization.layerwise.offers import may_use_8_bit_blocks
+from qwright.quantization.leftovers import leftover_warnings
 from qwright.quantization.mixed_precision.format import MixedPrecision
 from qwright.quantization.model_copy import ModelCopy
 from qwright.quantization.plan import Plan, float_bytes
-from qwright.quantization.quantizer import Format, Quantizer
+from qwright.quantization.quantizer import Emitted, Format, Quantizer
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings, matches
 from qwright.quantization.static_qdq.format import StaticQdq
@@ -37,6 +41,7 @@ from qwright.report import (
     FloatWeight,
     InputError,
     NothingToDo,
+    Report,
     byte_size,
     counted,
     progress,
@@ -138,16 +143,11 @@ class Conversion:
         self, quantizer: Quantizer, upgrades: Upgrades, copy: ModelCopy | None = None
     ) -> None:
         emitted = quantizer.emit(upgrades, copy or ModelCopy(self.job.model))
+        if not isinstance(quantizer.format, MixedPrecision):
+            self._finish_integers(emitted)
+            return
         self.changes += emitted.changes
         self.declined += emitted.declined
-        if not isinstance(quantizer.format, MixedPrecision):
-            self.left_float = emitted.left_float
-            if self.settings.half:
-                with _calibrating():
-                    self.carry_out(Quantizer(self._mixed_precision(), Goal()), {})
-            elif self.samples and not (self.settings.blocks or self.settings.is_static_qdq):
-                self._apply(self._named(_AFTER))
-            return
         if not (self.changes or upgrades):
             raise _nothing_to_convert(self.declined, "node", _NO_FLOAT32)
         self._apply(self._named(_AFTER_HALVES))
@@ -158,6 +158,42 @@ class Conversion:
             for weight in self.left_float:
                 tensor = stored[weight.name].const_value if weight.name in stored else None
                 weight.bytes = weight.bytes if tensor is None else tensor.nbytes
+
+    def follow(self, leader: Quantizer, upgrades: Upgrades, prefix: str) -> None:
+        """Carry out a plan for a model that this one is a part of, under names with a `prefix`."""
+        assert isinstance(leader.format, Layerwise)
+        if self.settings.target.wants_simple_graph:
+            self._simplify()
+        own = self._first_plan()
+        self._finish_integers(
+            leader.format.emit_in_part(leader.plan_with(upgrades), prefix, self.job.model, own)
+        )
+
+    def enter(self, report: Report, draft: Draft) -> None:
+        """Say in a report what was done, and what was not."""
+        counts = Counter[tuple[str, Fidelity]]()
+        for change in self.prepared:
+            counts[change.rule, change.fidelity] += change.count
+        report.changes = self.changes + [Change(*kind, n) for kind, n in counts.most_common()]
+        report.declined = self.declined
+        report.weights_left_float, shared = self.left_float, self.cache.shared
+        report.warnings += [
+            *self.warnings,
+            *leftover_warnings(self.left_float, report.before.bytes, draft.size),
+            *size_warnings(self.job.model, draft.size, self.settings.target),
+            *(shared.warnings if shared else ()),
+        ]
+        report.notes += self.notes
+
+    def _finish_integers(self, emitted: Emitted) -> None:
+        self.changes += emitted.changes
+        self.declined += emitted.declined
+        self.left_float = emitted.left_float
+        if self.settings.half:
+            with _calibrating():
+                self.carry_out(Quantizer(self._mixed_precision(), Goal()), {})
+        elif self.samples and not (self.settings.blocks or self.settings.is_static_qdq):
+            self._apply(self._named(_AFTER))
 
     def trial(self, quantizer: Quantizer, upgrades: Upgrades) -> Skeleton:
         """Return the result of a plan. This conversion stays as it is."""

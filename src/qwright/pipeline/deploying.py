@@ -97,7 +97,7 @@ class Deployment:
                 report.precompiled = placement
                 report.after = summarize(draft.skeleton, None, draft.size)
             if self.verifies:
-                reference = job.reference(optimized=True)
+                reference = job.step_by_step.reference(optimized=True)
                 verifier = Verifier(job.source.skeleton, reference, job.scratch, bar or Bar())
                 verdict = verifier.verify_on(backend, session, draft, report.verification)
                 verdict.record.backend = placement

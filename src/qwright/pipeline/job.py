@@ -17,14 +17,15 @@ from qwright.graph.boundary import Boundary, across
 from qwright.graph.load import ModelLike, Source, open_model
 from qwright.graph.overwriting import paths_among, require_spared
 from qwright.graph.placing import output_path, scratch_folder, sidecar_of
-from qwright.graph.randomness import has_latent_noise, without_noise
+from qwright.graph.randomness import has_latent_noise
 from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.result import Result
-from qwright.pipeline.summary import summarize
+from qwright.pipeline.summary import summarize, summary_of
 from qwright.pipeline.timing import TIMED_UP_TO, slowdown_warnings, time_both
 from qwright.report import (
     Fidelity,
+    InputError,
     ModelSummary,
     Report,
     Status,
@@ -33,13 +34,19 @@ from qwright.report import (
     progress,
 )
 from qwright.runtime.backends import BACKENDS
-from qwright.runtime.data import Data, DataLike, DataOptions, read_data
+from qwright.runtime.data import Data, DataLike, DataOptions, read_data, repeatable
 from qwright.runtime.generate import Generator
+from qwright.runtime.holding_back import spread
 from qwright.runtime.readers.options import read_config
-from qwright.runtime.session import Feed, RunError
+from qwright.runtime.readers.pooling import read_pooling
+from qwright.runtime.readers.spool import Spool
+from qwright.runtime.recordings import read_recordings
+from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.signature import Signature
+from qwright.runtime.unrolling import unrolled
 from qwright.shapes import annotate, fix_dims, with_opset
 from qwright.verification.bar import Bar
+from qwright.verification.judge import Judge
 from qwright.verification.layers import layer_errors
 from qwright.verification.reference import Reference
 from qwright.verification.room import declared_output_bytes, require_room
@@ -47,10 +54,12 @@ from qwright.verification.speed import (
     Run,
     runner,
 )
+from qwright.verification.structure import check_structure
 from qwright.verification.tasks import Evidence, Task, choose_task, task_named
 from qwright.verification.verify import Verdict, Verifier
 
 SILENCED_NOTE = "The model draws noise. Both versions were compared with that held at its mean."
+_STEPS = 256  # of all recordings together
 OutputLike = str | os.PathLike[str] | None
 
 
@@ -66,6 +75,7 @@ class Job:
     task: str | None = None  # which the user named
     calibration: Reference | None = None  # on the samples that are fitted to. `data` only judges.
     inputs: list[Path] = field(default_factory=list)  # which no output may replace
+    home: Path | hub.HubFile | None = None  # where its tokenizer and its configs may lie
     _references: dict[bool, Reference] = field(default_factory=dict)
     _signature: Signature | None = None
 
@@ -77,7 +87,7 @@ class Job:
 
     @functools.cached_property
     def config(self) -> Mapping[str, Any]:
-        return read_config(_home(self.source))
+        return {**read_config(self.home), **read_pooling(self.home)}
 
     def load(self) -> ir.Model:
         """Another copy of the model as it was before any edit."""
@@ -87,14 +97,44 @@ class Job:
         self, data: DataLike | None, options: DataOptions | None, name: str = Data.name
     ) -> Data | None:
         """Fit the samples to the inputs of the model, which no verb has edited yet."""
-        options = replace(options or DataOptions(), beside=_home(self.source))
+        options = replace(options or DataOptions(), beside=self.home)
         self.inputs += paths_among(data, options.tokenizer, options.preprocessor)
         if self.destination is not None:
             require_spared(self.inputs, self.destination, sidecar_of(self.destination))
         if data is None:
             return None
         self._signature = signature = self._signature or Signature.of(self.model)
-        return replace(read_data(data, self.model, options, signature), name=name)
+        given = repeatable(data) if len(signature.inputs) > 1 else data  # a state is one more
+        assert given is not None
+        found = read_recordings(given, self.model, options, signature)
+        return replace(found or read_data(given, self.model, options, signature), name=name)
+
+    def in_steps(self, data: Data | None, most: int = _STEPS) -> Data | None:
+        """Return some steps of the recordings, each with the state that the original has then."""
+        if data is None or (stream := data.stream) is None:
+            return data
+        progress("Running the original")
+        run, each = Session(self.original, optimized=True).run, -(-most // len(data.feeds))
+
+        def steps() -> Iterator[Feed]:
+            for recording in data.feeds:
+                chosen = set(spread(len(next(iter(recording.values()))), each))
+                yield from (x for n, x in enumerate(stream.steps(run, recording)) if n in chosen)
+
+        try:
+            return replace(data, feeds=Spool(steps()), numbers=(), stream=None)
+        except RunError as error:
+            raise InputError(
+                f"The original model fails on a chunk of {data.name}: {error}."
+                " Give arrays of the chunks that it expects."
+            ) from error
+
+    @functools.cached_property
+    def step_by_step(self) -> "Job":
+        """This job for work that runs the model itself, and not through whole recordings."""
+        if self.data is None or self.data.stream is None:
+            return self
+        return replace(self, data=self.in_steps(self.data), calibration=None, _references={})
 
     def choose_task(self, evidence: Evidence) -> Task:
         """Where there are samples to fit to, those that judge have no say in this either."""
@@ -106,11 +146,15 @@ class Job:
         self, data: Data | None, *, optimized: bool, model: ir.Model | None = None
     ) -> Reference:
         model, file = model or self.load(), self.original
-        if is_silenced := optimized and has_latent_noise(model):
-            file = self.draft(without_noise(self.source.skeleton)).written()
+        is_silenced, signature = optimized and has_latent_noise(model), self.signature
+        judge = Judge(silences_noise=is_silenced, stream=data.stream if data else None)
+        if not judge.runs_as_is:
+            file = self.draft(judge.runnable(self.source.skeleton)).written()
+        if judge.stream is not None:
+            signature = Signature.of(model := unrolled(Skeleton.of(model), judge.stream).model())
         choose = self.choose_task if optimized else None
         found = Reference(
-            file, model, self.signature, data, self.scratch, choose, is_silenced=is_silenced
+            file, model, signature, data, self.scratch, choose, is_silenced=is_silenced
         )
         if not found.loads:
             annotate(self.load())  # raises if the fault is the model's, not this machine's
@@ -167,22 +211,29 @@ class Job:
         if self.converts_opset and promise is Fidelity.EXACT:  # another opset has other kernels
             promise = Fidelity.ROUNDING
         reference = self.reference(optimized=promise is Fidelity.LOSSY)
-        verifier = Verifier(self.source.skeleton, reference, self.scratch, bar or Bar())
-        if not reference.judge.silences_noise:
-            return verifier.verify(draft, promise)
-        verdict = verifier.verify(
-            self.draft(without_noise(draft.skeleton), draft.boundaries), promise
-        )
-        verdict.notes.append(SILENCED_NOTE)
+        judge = reference.judge
+        if judge.stream is not None and promise is not Fidelity.LOSSY:
+            return self.step_by_step.verify(draft, promise, bar)  # where the state is an output too
+        original = judge.runnable(self.source.skeleton) if judge.stream else self.source.skeleton
+        verifier = Verifier(original, reference, self.scratch, bar or Bar())
+        verdict = verifier.verify(self.runnable(draft, judge), promise)
+        verdict.notes += [SILENCED_NOTE] * judge.silences_noise
+        if judge.stream is not None and (
+            failure := check_structure(self.source.skeleton, draft)[0]
+        ):
+            verdict.record.status, verdict.record.failure = Status.FAILED, failure
         return verdict
+
+    def runnable(self, draft: Draft, judge: Judge) -> Draft:
+        if judge.runs_as_is:
+            return draft
+        return self.draft(judge.runnable(draft.skeleton), draft.boundaries)
 
     def summary(self) -> ModelSummary:
         source = self.source
-        if source.file is None:
-            size = self.draft(source.skeleton).size
-        else:
-            size = sum(path.stat().st_size for path in (source.file, *source.sidecars))
-        return summarize(source.skeleton, source.name, size)
+        if source.file is not None:
+            return summary_of(source)
+        return summarize(source.skeleton, source.name, self.draft(source.skeleton).size)
 
     def report(
         self,
@@ -205,11 +256,11 @@ class Job:
             notes=(self.data.notes if self.data else []) + verdict.notes,
         )
         if timed and self._references and verdict.record.status is not Status.FAILED:
-            self._time(report, draft)
+            self.step_by_step._time(report, draft)
         return report
 
     def add_layers(self, report: Report, result: Skeleton) -> None:
-        reference = self.reference(optimized=True)
+        reference = self.step_by_step.reference(optimized=True)
         try:
             original, result = map(reference.judge.runnable, (self.source.skeleton, result))
             report.layers = layer_errors(
@@ -223,7 +274,8 @@ class Job:
             )
 
     def _time(self, report: Report, draft: Draft) -> None:
-        reference, edges = next(iter(self._references.values())), draft.boundaries
+        reference, edges = next(iter(self._references.values()), None), draft.boundaries
+        reference = reference or self.reference(optimized=True)
 
         def result() -> tuple[Run, Callable[[Feed], Feed]]:
             run, taken = runner(draft.written()), functools.partial(across, inputs=True)
@@ -269,7 +321,9 @@ def start(
         if destination is not None:
             check_destination(destination, source)
         loaded = _load(source, dim or {}, opset)
-        job = Job(source, loaded, destination, scratch, None, dim or {}, opset, task)
+        job = Job(
+            source, loaded, destination, scratch, None, dim or {}, opset, task, home=_home(source)
+        )
         job.data = job.read(data, options)
         yield job
 

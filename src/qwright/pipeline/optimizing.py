@@ -1,17 +1,22 @@
 """`optimize`: apply the rules, and hold the result to their promise."""
 
+import functools
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.arguments import names
+from qwright.pipeline.arguments import data_options, names
 from qwright.pipeline.capacity import size_warnings
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.deploying import Deployment
+from qwright.pipeline.folders.layouts import Layout
+from qwright.pipeline.folders.verbs import rewrite_folder
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
@@ -72,6 +77,9 @@ def optimize(
     verify_on: str = "cpu",
     precompile: bool = False,
     soc: str | int | None = None,
+    text_field: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
+    layout: str | None = None,
 ) -> Result:
     """Rewrite a model without changing its results, except by the rules in `allow`.
 
@@ -80,9 +88,36 @@ def optimize(
     chosen = target_named(target)
     rules = rules_for(chosen, allow, skip)
     deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
-    with start(
-        model, output, data, dim, opset, options=DataOptions(tokenizer, preprocessor, mean, std)
-    ) as job:
+    options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    request = _Request(chosen, rules, names(allow), opset, options, verify, deployment)
+    if names_folder(model) or layout is not None:
+        one = functools.partial(_optimize_file, request)
+        return rewrite_folder(model, output, Layout(layout), one, dim, data, options)
+    return _optimize_file(request, model, output, dim=dim, data=data)
+
+
+@dataclass(frozen=True)
+class _Request:
+    target: Target
+    rules: Sequence[Rule]
+    allowed: Sequence[str]
+    opset: int | None
+    options: DataOptions
+    verify: bool
+    deployment: Deployment
+
+
+def _optimize_file(
+    request: _Request,
+    model: ModelLike,
+    output: OutputLike,
+    *,
+    dim: Mapping[str, int] | None,
+    data: DataLike | None,
+) -> Result:
+    chosen, rules, opset = request.target, request.rules, request.opset
+    verify, deployment = request.verify, request.deployment
+    with start(model, output, data, dim, opset, options=request.options) as job:
         require_fixed_shapes(job.model, chosen)
         notes = _raise_opset_to_fuse(job, rules, chosen) if opset is None else []
         if verify:
@@ -91,7 +126,7 @@ def optimize(
         stages, history = run_stages(job, rules, chosen)
         draft = job.draft(Skeleton.of(job.model), history.boundaries)
         verdict = verify_stages(job, stages, draft) if verify else None
-        report = job.report("optimize", target, draft, verdict, timed=deployment.is_timed)
+        report = job.report("optimize", chosen.name, draft, verdict, timed=deployment.is_timed)
         report.changes, report.declined = history.changes(), history.declines()
         report.notes += notes
         report.interface = [
@@ -111,7 +146,7 @@ def optimize(
         way_out = "Leave out --opset." if job.converts_opset else "Please report this model."
         way_out = "Give the model's own opset as --opset." if notes else way_out
         if (culprit := report.verification.broken_by) is not None:
-            option = "leave out --allow" if culprit in names(allow) else "use --skip"
+            option = "leave out --allow" if culprit in request.allowed else "use --skip"
             way_out = f"The first rule to break it was {culprit}: {option} {culprit}."
         decides = verify and not deployment.verifies
         way_out = check_result(job, draft, chosen, report, decides=decides) or way_out

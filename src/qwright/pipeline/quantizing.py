@@ -1,37 +1,29 @@
 """`quantize`: observe, plan, emit, and measure the error."""
 
-import functools
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from qwright.graph.cache import Cache
+from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.arguments import names, pattern
-from qwright.pipeline.capacity import size_warnings
+from qwright.pipeline.arguments import data_options, names, pattern
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.deploying import Deployment
-from qwright.pipeline.job import Job, OutputLike, start
+from qwright.pipeline.folders.layouts import Layout
+from qwright.pipeline.folders.quantizing import quantize_folder
+from qwright.pipeline.job import OutputLike, start
+from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
-from qwright.pipeline.sampling import calibration_samples, divide, widen_intervals
-from qwright.pipeline.searching import Search, missed, way_out_of
-from qwright.pipeline.trials import Outcome, Trials
+from qwright.pipeline.sampling import divide, widen_intervals
+from qwright.pipeline.searching import missed
+from qwright.pipeline.trials import Outcome
 from qwright.quantization.allocation.goal import Goal, Metric
-from qwright.quantization.allocation.ranking import Ranking
-from qwright.quantization.calibration.cache import StatisticsCache
-from qwright.quantization.leftovers import leftover_warnings
-from qwright.quantization.quantizer import Quantizer, SearchContext
-from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Change, Fidelity, InputError, Report, SearchReport, Status
-from qwright.runtime.data import DataLike, DataOptions
+from qwright.report import Fidelity, SearchReport, Status
+from qwright.runtime.data import DataLike
 from qwright.targets import target_named
 from qwright.verification.bar import Bar
-from qwright.verification.verify import OVERFLOWS
-
-_RANKING_SAMPLES = 8
 
 
 def quantize(
@@ -70,6 +62,9 @@ def quantize(
     min_agreement: float | None = None,
     eval_data: DataLike | None = None,
     cache: bool = True,
+    text_field: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
+    layout: str | None = None,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -99,29 +94,45 @@ def quantize(
         min_sqnr, min_agreement, metric, max_size, prefer, verify=verify, has_data=has_data
     )
     deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
-    options = DataOptions(tokenizer, preprocessor, mean, std)
-    shared = Cache.of_user() if cache and data is not None else None
-    with start(model, output, data, dim, options=options, task=task) as job:
-        fitted = divide(job, job.read(eval_data, options, "--eval-data"))
-        tries_plans = goal.is_set or (verify and has_data)
-        samples = None
-        if fitted is not None:
-            samples = calibration_samples(job, fitted, effort, tries_plans=tries_plans)
-        if min_agreement is not None:
-            _require_agreement(job)
-        statistics = StatisticsCache(job.scratch, shared, outlives_scratch=output is None)
-        conversion = Conversion(job, settings, samples, statistics, verify)
-        conversion.prepare()
-        if to is None and goal.max_bytes is not None:
-            conversion.narrow_to_fit(goal.max_bytes)
-        bits = conversion.settings.bits
-        bar = Bar(min_sqnr, min_agreement, metric is not None, bits, not goal.is_set)
-        with using(cluster):
-            quantizer = conversion.quantizer(goal)
-            found = _search(conversion, quantizer, goal, bar) if tries_plans else (None, None)
-            conversion.carry_out(quantizer, found[0].upgrades if found[0] else {})
-        del quantizer  # and with it all that was observed
-        return _deliver(conversion, goal, bar, deployment, *found, layers=layers)
+    options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    request = Request(settings, goal, verify, cache, cluster, may_narrow=to is None)
+
+    def quantize_file(
+        model: ModelLike,
+        output: OutputLike,
+        request: Request,
+        dim: Mapping[str, int] | None,
+        data: DataLike | None,
+        eval_data: DataLike | None,
+    ) -> Result:
+        with start(model, output, data, dim, options=options, task=task) as job:
+            fitted = divide(job, job.read(eval_data, options, "--eval-data"))
+            with using(cluster):
+                planner = Planner(job, fitted, request, outlives_scratch=output is None)
+                found, conversion, bar = (
+                    planner.search(request.goal),
+                    planner.conversion,
+                    planner.bar,
+                )
+                conversion.carry_out(planner.quantizer, found[0].upgrades if found[0] else {})
+            del planner  # and with it all that was observed
+            return _deliver(conversion, request.goal, bar, deployment, *found, layers=layers)
+
+    if not names_folder(model) and layout is None:
+        return quantize_file(model, output, request, dim, data, eval_data)
+    return quantize_folder(
+        model,
+        output,
+        Layout(layout),
+        request,
+        quantize_file,
+        dim=dim,
+        data=data,
+        eval_data=eval_data,
+        options=options,
+        task=task,
+        is_deployed=deployment.backend is not None,
+    )
 
 
 def _deliver(
@@ -141,74 +152,13 @@ def _deliver(
     report = job.report("quantize", target.name, draft, verdict, timed=deployment.is_timed)
     if outcome is not None and outcome.fitted is not None and job.calibration is not None:
         widen_intervals(report.verification, outcome.fitted)
-    counts = Counter[tuple[str, Fidelity]]()
-    for change in conversion.prepared:
-        counts[change.rule, change.fidelity] += change.count
-    report.changes = conversion.changes + [Change(*kind, n) for kind, n in counts.most_common()]
-    report.declined, report.search = conversion.declined, search
-    report.weights_left_float, shared = conversion.left_float, conversion.cache.shared
-    report.warnings += [
-        *conversion.warnings,
-        *leftover_warnings(conversion.left_float, report.before.bytes, draft.size),
-        *size_warnings(job.model, draft.size, target),
-        *(shared.warnings if shared else ()),
-    ]
-    report.notes += conversion.notes
+    conversion.enter(report, draft)
+    report.search = search
     if layers:
         job.add_layers(report, draft.skeleton)
     if failure := missed(goal, outcome, draft.size):
         report.verification.status, report.verification.failure = Status.FAILED, failure
-    way_out = _way_out(conversion.settings, goal, report)
+    advice = way_out(conversion.settings, goal, report)
     decides = verify and not deployment.verifies
-    way_out = check_result(job, draft, target, report, decides=decides) or way_out
-    return job.deliver(deployment.finish(job, draft, report, bar), report, way_out)
-
-
-def _require_agreement(job: Job) -> None:
-    reference = job.reference(optimized=True)
-    if reference.feeds and not reference.judge.task.outputs:
-        raise InputError(
-            "--min-agreement needs a task, and this model's is tensor, which has no agreement."
-            " Name one with --task, or give --min-sqnr."
-        )
-
-
-def _search(
-    conversion: Conversion, quantizer: Quantizer, goal: Goal, bar: Bar
-) -> tuple[Outcome | None, SearchReport | None]:
-    job, warnings = conversion.job, conversion.warnings
-    judging = job.reference(optimized=True)
-    if not (judging.feeds and judging.names) or judging.is_meaningless:
-        return None, None
-    build = functools.partial(conversion.trial, quantizer)
-    trials = Trials(job, conversion.settings, goal.metric, build, warnings)
-
-    def rank() -> Ranking:
-        """Samples that only judge have no part in it, so generated ones may have to serve."""
-        own = job.calibration or (job.run_original(None, optimized=True) if job.data else judging)
-        samples = Samples(own.feeds, own.judge).spread(_RANKING_SAMPLES)
-        loss_of = functools.partial(trials.loss_on, own)
-        return quantizer.rank(SearchContext(samples, loss_of, warnings))
-
-    return Search(goal, bar, rank, trials, warnings, conversion.notes).run()
-
-
-def _way_out(settings: Settings, goal: Goal, report: Report) -> str:
-    if goal.max_bytes is not None and report.after.bytes > goal.max_bytes:
-        return "Give a larger --max-size, or a narrower format with --to."
-    record = report.verification
-    overflows = OVERFLOWS in str(record.failure) or any(e.new_non_finite for e in record.outputs)
-    if overflows and settings.half is not None and not settings.has_data:
-        return "Give --data, which finds the tensors that overflow and keeps them in float32."
-    if goal.min_agreement is not None and record.task and record.task.agreement is None:
-        return "Give more samples, or more telling ones."
-    if record.unchecked:  # --min-sqnr needs a figure for every output
-        without = "Leave out --min-sqnr. " * (goal.min_sqnr is not None)
-        return f"{without}--keep leaves chosen layers in float."
-    if report.search is not None and (goal.has_bar or not goal.is_set):
-        way_out = way_out_of(report.search)
-    else:
-        way_out = "Give --min-sqnr DB, which leaves sensitive layers in float until it is met."
-    if not settings.has_data:
-        way_out += " With --data, a model is more accurate."
-    return way_out
+    advice = check_result(job, draft, target, report, decides=decides) or advice
+    return job.deliver(deployment.finish(job, draft, report, bar), report, advice)

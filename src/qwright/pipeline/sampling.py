@@ -21,6 +21,7 @@ from qwright.verification.tasks import Evidence, Task, task_named
 
 _MOST_TRIED = {"low": 16, "normal": 64, "high": 256}  # by effort: the samples that a plan is run on
 _MOST_BYTES = 512 << 20  # of their outputs. Past that, more samples say nothing new.
+_STEPS_FITTED = 1024
 _TEXTS, _TEXT_SEED = 4, 1000  # other tokens than those that verification draws
 
 
@@ -71,11 +72,14 @@ def calibration_samples(job: Job, fitted: Data, effort: str, *, tries_plans: boo
         tried = fitted.take(indices if tries_plans else indices[:EVIDENCE_SAMPLES])
         try:
             job.calibration = job.run_original(tried, optimized=True)
-            return Samples(fitted.feeds, job.calibration.judge)
+            if fitted.stream is None:
+                return Samples(fitted.feeds, job.calibration.judge)
         except BadData as error:
             if tries_plans or job.data is None:
                 raise
             job.data.warnings.append(str(error))  # no check rests on it
+    if fitted.stream is not None and (steps := job.in_steps(fitted, _STEPS_FITTED)):
+        return Samples(steps.feeds, Judge.without_task(job.model))  # the state's error counts too
     evidence = Evidence(job.signature, Judge.without_task(job.model).names)
     task = (task_named(job.task).fit(evidence) or Task()) if job.task else job.choose_task(evidence)
     return Samples(fitted.feeds, Judge.of(evidence, task))

@@ -1,11 +1,12 @@
 """What a report says of one model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 
 from qwright.graph.element_types import Types, schema_of, type_name, typed_nodes
+from qwright.graph.load import Source
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_graphs
 from qwright.report import ModelSummary
@@ -20,6 +21,21 @@ def summarize(skeleton: Skeleton, path: str | None, size: int) -> ModelSummary:
     del counts["Constant"]
     operators = dict(counts.most_common())
     return ModelSummary(path, size, counts.total(), operators, min_onnxruntime=_oldest(proto))
+
+
+def summary_of(source: Source) -> ModelSummary:
+    """Of a model that has a file."""
+    assert source.file is not None
+    size = sum(path.stat().st_size for path in (source.file, *source.sidecars))
+    return summarize(source.skeleton, source.name, size)
+
+
+def total_of(models: Sequence[ModelSummary]) -> ModelSummary:
+    operators = sum((Counter(model.operators) for model in models), Counter[str]())
+    known = [model.min_onnxruntime for model in models if model.min_onnxruntime]
+    newest = max(known, key=lambda x: int(x.split(".")[1])) if len(known) == len(models) else None
+    size, counts = sum(model.bytes for model in models), dict(operators.most_common())
+    return ModelSummary(None, size, operators.total(), counts, min_onnxruntime=newest)
 
 
 def _operator(node: onnx.NodeProto) -> str:

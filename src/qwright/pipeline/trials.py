@@ -87,13 +87,15 @@ class Trials:
                 return Outcome(upgrades, draft.skeleton, draft.size)
             is_same = self._held_back is self._fitted
             held_back = fitted if is_same else self._measure(model, self._held_back)
-            metric = self._users_figure(self._metric, model) if self._metric else None
+            is_unrolled = self._held_back.judge.stream is not None
+            as_is = Portable(draft.skeleton, self._job.scratch) if is_unrolled else model
+            metric = self._users_figure(self._metric, as_is) if self._metric else None
         return Outcome(upgrades, draft.skeleton, draft.size, fitted, held_back, metric)
 
     def latency_of(self, outcome: Outcome) -> float | None:
         if not self._is_timed or outcome.nbytes > TIMED_UP_TO or outcome.held_back is None:
             return None
-        draft = self._job.draft(outcome.model)
+        draft = self._job.runnable(self._job.draft(outcome.model), self._held_back.judge)
         try:
             run = functools.partial(runner(draft.written()), self._held_back.feeds[0])
             return median_milliseconds([run], seconds=0.1)[0]

@@ -82,5 +82,7 @@ class Quantizer:
 
     def emit(self, upgrades: Upgrades, copy: ModelCopy) -> Emitted:
         """Carry out the default plan with these upgrades."""
-        plan = self._plan.with_choices(choice for own in upgrades.values() for choice in own)
-        return self.format.emit(plan, copy)
+        return self.format.emit(self.plan_with(upgrades), copy)
+
+    def plan_with(self, upgrades: Upgrades) -> Plan:
+        return self._plan.with_choices(choice for own in upgrades.values() for choice in own)

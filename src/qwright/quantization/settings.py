@@ -50,6 +50,7 @@ class Settings:
     symmetric: bool = False
     accuracy_level: int | None = None
     mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
+    decodes: bool = False  # what is no part of an encoder runs once for each token
 
     def __post_init__(self) -> None:
         for kind, given, known in (

@@ -86,6 +86,15 @@ class OutputError:
 
 
 @dataclass
+class Example:
+    """What both models generate from one sample."""
+
+    prompt: str | None  # if it is text
+    original: str
+    result: str
+
+
+@dataclass
 class TaskResult:
     """How far the result agrees with the original, in terms of what the model is for."""
 
@@ -97,6 +106,10 @@ class TaskResult:
     summary: str | None = None  # the agreement in words
     loss: float | None = None  # which plans lower
     loss_interval: list[float] | None = None
+    identical_outputs: float | None = (
+        None  # the share of greedy outputs, for a folder that generates
+    )
+    examples: list[Example] = field(default_factory=list)
 
 
 @dataclass
@@ -262,6 +275,7 @@ class Report:
     search: SearchReport | None = None
     layers: LayerReport | None = None
     weights_left_float: list[FloatWeight] = field(default_factory=list)
+    parts: "list[Report]" = field(default_factory=list)  # one for each graph of a folder
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

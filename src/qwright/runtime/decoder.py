@@ -45,7 +45,7 @@ class Decoder:
             return None
         others = [name for name in signature.outputs if name != logits[0]]
         return cls(
-            ids[0], logits[0], _pairs(signature.inputs_in(InputRole.CACHE), others), signature
+            ids[0], logits[0], cache_pairs(signature.inputs_in(InputRole.CACHE), others), signature
         )
 
     @property
@@ -115,7 +115,7 @@ def _can_step(value: ir.Value, role: InputRole) -> bool:
     return role in _STEPPED and not (lacks_tokens or is_foreign)
 
 
-def _pairs(past: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
+def cache_pairs(past: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
     """Match a cache's inputs to its outputs by name, or else in order."""
     by_stem = {_TENSE.sub("", name): name for name in outputs}
     if all(_TENSE.sub("", name) in by_stem for name in past):

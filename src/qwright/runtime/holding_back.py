@@ -19,7 +19,7 @@ def hold_back(data: Data, can_judge: Callable[[Feed], bool] = bool) -> tuple[Dat
     One is drawn from each stretch of the data, which often comes sorted by class or by length, or
     goes through the classes in turn. The copies of a sample all go the same way.
     """
-    digests = list(map(_digest, data.feeds))
+    digests = list(map(digest_of_feed, data.feeds))
     firsts = {digest: index for index, digest in reversed(list(enumerate(digests)))}
     distinct = [digests[index] for index in sorted(firsts.values()) if can_judge(data.feeds[index])]
     if not (count := min(len(distinct) // _ONE_IN, _MOST_HELD_BACK)):
@@ -31,8 +31,8 @@ def hold_back(data: Data, can_judge: Callable[[Feed], bool] = bool) -> tuple[Dat
 
 
 def overlap_warnings(fitted: Sequence[Feed], judging: Sequence[Feed]) -> list[str]:
-    known = set(map(_digest, fitted))
-    if not (count := sum(_digest(feed) in known for feed in judging)):
+    known = set(map(digest_of_feed, fitted))
+    if not (count := sum(digest_of_feed(feed) in known for feed in judging)):
         return []
     return [
         f"--data holds {counted(count, 'sample')} of --eval-data too, so the figures are better"
@@ -46,7 +46,7 @@ def spread(total: int, count: int) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def _digest(feed: Feed) -> bytes:
+def digest_of_feed(feed: Feed) -> bytes:
     digest = xxhash.xxh3_128()
     for name in sorted(feed):
         is_plain = isinstance(value := feed[name], np.ndarray) and value.dtype.kind != "O"

@@ -21,4 +21,5 @@ class ElementCosts:
 
     scale: float = 12
     find_range: float = 6
+    read_weight: float = 16  # which is all that a product of one row waits for
     leave_codes: float = 160  # between codes and float, with a convolution's change of layout

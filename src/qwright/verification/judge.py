@@ -13,6 +13,8 @@ from qwright.graph.skeleton import Skeleton
 from qwright.report import OutputError
 from qwright.runtime.session import Feed
 from qwright.runtime.signature import Output, OutputRole, Signature
+from qwright.runtime.streaming import Stream
+from qwright.runtime.unrolling import unrolled
 from qwright.verification.comparison import LABELS, Compared, compare_outputs, find_parts
 from qwright.verification.estimates import Estimate, Share, decibels
 from qwright.verification.measures import Meter
@@ -117,6 +119,7 @@ class Judge:
     task: Task = field(default_factory=Task)
     parts: Mapping[str, OutputParts] = field(default_factory=dict)
     silences_noise: bool = False  # in every model that it compares: see `runnable`
+    stream: Stream | None = None  # by which each model runs through whole recordings
 
     @staticmethod
     def of(evidence: Evidence, task: Task, *, silences_noise: bool = False) -> "Judge":
@@ -143,7 +146,12 @@ class Judge:
 
     def runnable(self, model: Skeleton) -> Skeleton:
         """Return a model as it must be run to be compared."""
-        return without_noise(model) if self.silences_noise else model
+        model = without_noise(model) if self.silences_noise else model
+        return model if self.stream is None else unrolled(model, self.stream)
+
+    @property
+    def runs_as_is(self) -> bool:
+        return not (self.silences_noise or self.stream)
 
     def compare(self, feed: Feed, expected: Feed, found: Feed) -> Comparison:
         return self._compare(self.names, feed, expected, found)

@@ -96,6 +96,9 @@ class Reference:
         if choose_task is not None and self.feeds:
             evidence = Evidence(signature, self.names, list(self._first_samples()))
             self.judge = Judge.of(evidence, choose_task(evidence), silences_noise=is_silenced)
+        if data is not None and data.stream is not None:
+            task = replace(self.judge.task, noun="recording")
+            self.judge = replace(self.judge, task=task, stream=data.stream)
 
     @property
     def names(self) -> Sequence[str]:

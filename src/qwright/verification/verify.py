@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -112,6 +113,26 @@ class Verifier:
         except _Failure as error:
             record.status, record.failure = Status.FAILED, f"on {backend.description}, {error}"
         verdict.warnings = [f"{backend.description}: {text}" for text in verdict.warnings]
+        return verdict
+
+    def verify_run(self, run: Callable[[Feed], dict[str, Any]], *, is_judged: bool) -> Verdict:
+        """Measure a lossy result of several graphs, and hold it to the bar if it `is_judged`."""
+        reference = self.reference
+        verdict = Verdict(reference.record_of(Measurement(), Status.UNCHECKED))
+        try:
+            measured = reference.measure(run) if reference.feeds else Measurement()
+            verdict.record = reference.record_of(measured, Status.MEASURED)
+            if is_judged:
+                self._judge_lossy(verdict, measured)
+        except RunError as error:
+            failure = f"ONNX Runtime runs the original, but not the result: {error}"
+            verdict.record.unchecked += [f"{failure}."] * (not is_judged)
+            verdict.record.failure = failure if is_judged else None
+        except _Failure as error:
+            verdict.record.failure = str(error)
+        verdict.record.promise = Fidelity.LOSSY if is_judged else None
+        if verdict.record.failure:
+            verdict.record.status = Status.FAILED
         return verdict
 
     def _measure(self, draft: Draft, *, optimized: bool) -> Measurement:

@@ -12,10 +12,9 @@ from qwright.pipeline.recipes.judging import bar_of, judge
 from qwright.pipeline.recipes.recipe import Recipe, blaming
 from qwright.pipeline.recipes.reports import merge_into
 from qwright.pipeline.recipes.reuse import WholeRun
-from qwright.pipeline.recipes.steps import Step, read_steps, settle_dims
+from qwright.pipeline.recipes.steps import Step, options_of, read_steps, settle_dims
 from qwright.pipeline.result import Result
 from qwright.report import Fidelity
-from qwright.runtime.data import DataOptions
 from qwright.targets import target_named
 from qwright.verification.bar import LOW_SQNR_DB
 
@@ -29,11 +28,13 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
     document = recipe.document
     steps = read_steps(recipe)
     deployment = _deployment(recipe, steps)
-    steps = [step.aiming_at(document.min_agreement) for step in steps]
+    steps = [
+        x.aiming_at(document.min_agreement).with_options({"state": document.state}) for x in steps
+    ]
     steps, warnings = _with_dims_settled(steps, recipe)
     # Samples are fitted once, to the result's sizes, so that all steps hold back the same ones.
     dim = {name: size for step in steps for name, size in step.dim.items()}
-    options = DataOptions(document.tokenizer, document.preprocessor, document.mean, document.std)
+    options = options_of(document)
     task = document.task or next(filter(None, (s.options.get("task") for s in steps)), None)
     with start(document.model, recipe.output, recipe.data, dim, options=options, task=task) as job:
         check_destination(recipe.output, job.source, [recipe.sidecar_name])

@@ -28,6 +28,7 @@ class Recipe:
     data: "DataLike | None"
     notes: list[str]
     eval_data: "DataLike | None" = None
+    writes_folder: bool = False
 
     @property
     def is_workflow(self) -> bool:
@@ -94,7 +95,10 @@ def load_recipe(
                     "'min-agreement' is a share from 0 to 1, and needs verification on, and data."
                 )
         output = _located(str(document.output), folder) if output is None else output
-    return Recipe(path, document, output_path(output), data, notes, eval_data)
+    has_layout = any(step.get("layout") for step in document.steps)
+    is_folder = has_layout or hub.names_folder(document.model)
+    destination = Path(_located(output, Path())) if is_folder else output_path(output)
+    return Recipe(path, document, destination, data, notes, eval_data, is_folder)
 
 
 def _with_portable_paths(document: Document, keys: list[str], folder: Path) -> Document:

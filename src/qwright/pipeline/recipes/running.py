@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +31,8 @@ def run(
     layers: bool = False,
     task: str | None = None,
     eval_data: "DataLike | None" = None,
+    text_field: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
 ) -> Result:
     """Take the steps of a TOML recipe or an Olive workflow, verify the result, and write it.
 
@@ -46,11 +48,18 @@ def run(
         "verify_on": verify_on,
         "layers": layers or None,
         "task": task,
+        "text_field": [text_field] if isinstance(text_field, str) else list(text_field) or None,
+        "state": dict(state) if state else None,
     }
     overrides = {key: value for key, value in given.items() if value is not None}
     loaded = load_recipe(recipe, output, data, overrides, eval_data)
     require_spared(inputs_of(loaded), *outputs_of(loaded))
-    result = _with_cache(loaded, Cache.of_user()) if cache else _execute(loaded)
+    if loaded.writes_folder:
+        from qwright.pipeline.recipes.folders import execute_on_folder
+
+        result = execute_on_folder(loaded, cache=cache)
+    else:
+        result = _with_cache(loaded, Cache.of_user()) if cache else _execute(loaded)
     result.report.notes[:0] = loaded.notes
     result._inputs = inputs_of(loaded)
     return result
@@ -64,6 +73,8 @@ def inputs_of(recipe: Recipe) -> list[Path]:
 
 def outputs_of(recipe: Recipe) -> list[Path]:
     """Return the files that a run may write. Numbered sidecars are those that are there already."""
+    if recipe.writes_folder:
+        return [recipe.output]
     folder, name = recipe.output.parent, recipe.sidecar_name
     numbered = () if recipe.document.external_data.one_file else folder.glob("*.[0-9]*")
     return [recipe.output, folder / name, *(x for x in numbered if x.stem == name)]

@@ -82,6 +82,8 @@ class Document(Table):
     preprocessor: Name | None = None
     mean: OneOrMore[FiniteFloat] | None = None
     std: OneOrMore[FiniteFloat] | None = None
+    text_field: OneOrMore[str] = []
+    state: dict[str, str] | None = None
     verify: bool = True
     verify_on: str = "cpu"
     precompile: bool = False

@@ -21,11 +21,12 @@ import pydantic
 import qwright
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import OLDEST
+from qwright.pipeline.arguments import data_options
 from qwright.pipeline.recipes.recipe import Recipe, blaming
 from qwright.pipeline.recipes.schema import Document, OneOrMore, Table, read_table, spelled
 from qwright.pipeline.result import Result
 from qwright.report import InputError, NothingToDo, listed, unknown_name
-from qwright.runtime.data import DataLike
+from qwright.runtime.data import DataLike, DataOptions
 from qwright.shapes import fix_dims
 from qwright.targets import target_named
 
@@ -36,6 +37,7 @@ COMMANDS = {
     "shapes": "infer_shapes",
 }
 _OF_THE_RECIPE = Document.model_fields.keys() - {"target", "min_sqnr", "min_agreement", "task"}
+READING = ("tokenizer", "preprocessor", "mean", "std", "text_field", "state")
 _NOT_IN_TOML = ("metric", "cache")  # a function, and an option of the whole run
 
 
@@ -66,11 +68,18 @@ class Step:
     def min_agreement(self) -> float | None:
         return self.options.get("min_agreement")
 
-    def aiming_at(self, min_agreement: float | None) -> "Step":
+    def aiming_at(self, least: float | None, goal: str = "min_agreement") -> "Step":
         """Return this step with the recipe's goal, if it can search and has no goal of its own."""
-        if not self.calibrates or self.min_agreement is not None:
+        if not self.calibrates or self.options[goal] is not None:
             return self
-        return replace(self, options={**self.options, "min_agreement": min_agreement})
+        return self.with_options({goal: least})
+
+    def with_options(self, options: Mapping[str, Any]) -> "Step":
+        """Return this step with those of the options that its verb takes."""
+        taken = inspect.signature(_verb(self.command)).parameters
+        return replace(
+            self, options={**self.options, **{x: options[x] for x in options if x in taken}}
+        )
 
     def call(
         self,
@@ -110,6 +119,10 @@ def read_steps(recipe: Recipe) -> list[Step]:
         _check_values(step, recipe)
         steps.append(step)
     return steps
+
+
+def options_of(document: Document) -> DataOptions:
+    return data_options(*(getattr(document, key) for key in READING))
 
 
 def settle_dims(step: Step, model: ir.Model) -> tuple[Step, list[str]]:

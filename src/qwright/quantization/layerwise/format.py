@@ -1,10 +1,12 @@
 """int8, int4 and int2 as a `Format`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from qwright.graph.walk import all_nodes, first_output
+from qwright.kernels.params import QuantParams
 from qwright.quantization.allocation.goal import Goal
 from qwright.quantization.allocation.ladder import Budget
 from qwright.quantization.allocation.ranking import Offer, Ranking
@@ -12,8 +14,9 @@ from qwright.quantization.calibration.cache import StatisticsCache
 from qwright.quantization.calibration.observers import Calibration
 from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.emission.shielding import shield
+from qwright.quantization.layers import Layer
 from qwright.quantization.layerwise import convolutions
-from qwright.quantization.layerwise.eligibility import NEEDS_DATA, first_plan
+from qwright.quantization.layerwise.eligibility import NEEDS_DATA, UNOBSERVED, first_plan
 from qwright.quantization.layerwise.evidence import Evidence
 from qwright.quantization.layerwise.offers import (
     Group,
@@ -22,15 +25,18 @@ from qwright.quantization.layerwise.offers import (
     with_float_arithmetic,
 )
 from qwright.quantization.layerwise.pricing import Prices, likely_sensitive
+from qwright.quantization.layerwise.transfer import transferred
 from qwright.quantization.leftovers import weights_left_float
 from qwright.quantization.model_copy import ModelCopy
 from qwright.quantization.plan import Plan
+from qwright.quantization.quantized_weight import QuantizedWeight
 from qwright.quantization.quantizer import Emitted, SearchContext
 from qwright.quantization.rounding import Rounder
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import PROBING, Settings
 from qwright.rewrite.editor import Editor
 from qwright.runtime.decoder import Decoder
+from qwright.runtime.joining import ENCODER
 from qwright.targets import Kernel
 
 WITHOUT_DATA, FLOAT_ARITHMETIC = "the plan without data", "int8 weights with float arithmetic"
@@ -105,10 +111,40 @@ class Layerwise:
     def emit(self, plan: Plan, copy: ModelCopy) -> Emitted:
         weights = self._rounder.round(plan.converted(), copy)
         outputs = convolutions.quantized_outputs(plan, self._evidence)
-        plan, edit = plan.on(copy), Editor(copy.model, self._settings.target)
-        emitted = Emitted.of(plan, weights_left_float(copy.model, plan, self._settings))
-        emitter = Emitter(edit, weights, self._settings)
-        emitter.emit(plan, {copy[node]: params for node, params in outputs.items()})
+        return self._emit(
+            copy.model, plan.on(copy), weights, {copy[x]: outputs[x] for x in outputs}
+        )
+
+    def emit_in_part(self, plan: Plan, prefix: str, model: ir.Model, own: Plan) -> Emitted:
+        """Edit one of the graphs that the planned model was joined from. `own` is its first plan.
+
+        A weight that several graphs hold is rounded once, and so is the same in each.
+        """
+        is_encoder = bool(prefix)
+        leading = [c for c in plan.choices if c.layer.name.startswith(ENCODER) == is_encoder]
+        own, weights = transferred(leading, self._rounder.round(plan.converted()), own)
+        rest = [
+            c.with_float_arithmetic(UNOBSERVED) if c.scheme.kernel is Kernel.STATIC_INT8 else c
+            for c in own.converted()
+            if c.layer not in weights
+        ]
+        weights |= Rounder(self._settings, replace(self._cache, shared=None), {}).round(rest)
+        outputs = convolutions.quantized_outputs(plan, self._evidence)
+        by_name = {first_output(node): params for node, params in outputs.items()}
+        named = {node: by_name.get(prefix + first_output(node)) for node in all_nodes(model)}
+        found = {node: params for node, params in named.items() if params is not None}
+        return self._emit(model, own.with_choices(rest), weights, found)
+
+    def _emit(
+        self,
+        model: ir.Model,
+        plan: Plan,
+        weights: Mapping[Layer, QuantizedWeight],
+        outputs: Mapping[ir.Node, QuantParams],
+    ) -> Emitted:
+        edit = Editor(model, self._settings.target)
+        emitted = Emitted.of(plan, weights_left_float(model, plan, self._settings))
+        Emitter(edit, weights, self._settings).emit(plan, outputs)
         if not self._settings.blocks:
             shield(edit)
         return emitted

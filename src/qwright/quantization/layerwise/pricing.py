@@ -18,6 +18,7 @@ from qwright.quantization.layerwise.evidence import Evidence
 from qwright.quantization.layerwise.offers import Group
 from qwright.quantization.plan import Choice, Plan
 from qwright.quantization.settings import Settings
+from qwright.runtime.joining import ENCODER
 from qwright.targets import Kernel
 
 _UNREMARKABLE = 1e-6  # the loss of a weight that nothing speaks against, beside 1 for a suspect
@@ -27,6 +28,7 @@ _SMALL_TABLE, _FEW_WITHOUT_KERNEL = 0.02, 0.1  # of all the weights
 class Prices:
     def __init__(self, plan: Plan, evidence: Evidence, settings: Settings) -> None:
         self._evidence, self._target = evidence, settings.target
+        self._decodes = settings.decodes
         self._first = {choice.layer: choice.scheme for choice in plan.converted()}
         self._suspects = set() if evidence.is_measured else likely_sensitive(plan)
         known = list(evidence.weight_loss.values()) or [
@@ -114,6 +116,8 @@ class Prices:
     def _time(self, choice: Choice) -> float:
         layer, kernel, passes = choice.layer, choice.scheme.kernel, self._target.element_costs
         work = self._evidence.multiply_adds(layer)
+        if self._decodes and not str(layer.input.name).startswith(ENCODER):
+            work *= passes.read_weight
         if choice.refusal is not None or kernel is Kernel.FLOAT:
             return work
         time = work * self._target.costs[layer.spec.priced_as, kernel]
@@ -123,7 +127,7 @@ class Prices:
         time += elements * passes.scale * (choice.smoothing is not None)
         if kernel is Kernel.STATIC_INT8:
             # The runtime fuses a bias into a product with a dynamic range, but not a static one.
-            outputs = work / layer.inner_size * _adds_bias(choice)
+            outputs = self._evidence.multiply_adds(layer) / layer.inner_size * _adds_bias(choice)
             time += outputs * passes.scale - elements * passes.find_range
         return time
 

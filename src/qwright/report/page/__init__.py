@@ -2,7 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from qwright.report.page import depth, edits, figures, histograms, placement, plans, shapes, verdict
+from qwright.report.page import (
+    depth,
+    edits,
+    figures,
+    histograms,
+    parts,
+    placement,
+    plans,
+    shapes,
+    verdict,
+)
 from qwright.report.page.document import SIGNATURE, document
 from qwright.report.page.markup import name, section, table, tag
 from qwright.report.records import Fidelity, Report
@@ -13,6 +23,8 @@ __all__ = ["SIGNATURE", "render", "render_rules"]
 _PARTS = (
     verdict.header,
     figures.before_and_after,
+    parts.examples,
+    parts.graphs,
     figures.outputs,
     edits.interface,
     depth.error_by_depth,

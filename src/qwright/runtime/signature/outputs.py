@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qwright.graph.constants import is_weight
-from qwright.graph.operators import DQ, MOVES_DATA, Q, attribute, operand, operator
+from qwright.graph.operators import DQ, MOVES_DATA, Q, attribute, operand, operator, producer
 from qwright.graph.walk import nodes_under, reads, subgraphs
 from qwright.runtime.readers.fitting import sizes_of
 from qwright.runtime.signature.inputs import Input, InputRole
@@ -118,10 +118,19 @@ def _dependences(graph: ir.Graph) -> tuple[set[ir.Value], set[ir.Value], set[ir.
         if selects or (not mixes and not selected.isdisjoint(sources)):
             selected.update(node.outputs)
         sizes = (operand(node, index) for index in _SIZE_INPUTS.get(name, ()))
-        is_sized = not learned.isdisjoint(sizes) or (name == "Loop" and is_layer)
+        is_sized = not learned.isdisjoint(sizes) or (
+            name == "Loop" and is_layer and not _is_counted(node)
+        )
         if is_sized or (selects and name != "TopK") or not resized.isdisjoint(sources):
             resized.update(node.outputs)
     return learned, selected, resized
+
+
+def _is_counted(loop: ir.Node) -> bool:
+    """Return whether a Loop's body hands its condition on unchanged."""
+    body = subgraphs(loop)[0]
+    copy = producer(body.outputs[0], "Identity")
+    return (copy.inputs[0] if copy else body.outputs[0]) is body.inputs[1]
 
 
 def _is_float_weight(value: ir.Value) -> bool:
@@ -134,6 +143,8 @@ def _upstream(value: ir.Value) -> Iterator[ir.Node]:
         yield node
         if operator(node) == "If":
             value = subgraphs(node)[0].outputs[value.index() or 0]
+        elif operator(node) == "Loop":  # whose body gives its condition first
+            value = subgraphs(node)[0].outputs[1 + (value.index() or 0)]
         elif computed := [v for v in node.inputs if v is not None and not is_weight(v)]:
             value = computed[0]
         else:
@@ -145,7 +156,7 @@ def _last_computation(value: ir.Value) -> ir.Node | None:
     for node in _upstream(value):
         name = operator(node)
         is_affine = name in ("Add", "Sub", "Mul", "Div") and any(map(is_weight, reads(node)))
-        if not (is_affine or name in _KEEPS_MEANING or name == "If"):
+        if not (is_affine or name in _KEEPS_MEANING or name in ("If", "Loop")):
             return node
     return None
 
@@ -159,7 +170,7 @@ def _divides_by_a_root(node: ir.Node) -> bool:
 
 def _source(value: ir.Value) -> ir.Node | None:
     """Return the node that computes the numbers which an output holds."""
-    copies = MOVES_DATA | {"Cast", "If", "GatherND", "GatherElements"}
+    copies = MOVES_DATA | {"Cast", "If", "Loop", "GatherND", "GatherElements"}
     return next((node for node in _upstream(value) if operator(node) not in copies), None)
 
 

@@ -56,6 +56,8 @@ def choose_task(evidence: Evidence, name: str | None = None) -> Task:
 
 def _guesses(evidence: Evidence) -> Iterator[Task]:
     """A config says what was trained, which an export without the head no longer is."""
+    if "pooling" in evidence.config and (pooled := Embedding.fit(evidence)):
+        yield replace(pooled, found_from=f"sentence-transformers pools by {pooled.pooling}")
     architectures = evidence.config.get("architectures")
     for architecture in architectures if isinstance(architectures, list) else ():
         for ending, kinds in _ARCHITECTURES.items():

@@ -11,7 +11,7 @@ import numpy as np
 from qwright.kernels.formats import Array
 from qwright.report import counted
 from qwright.runtime.session import Feed
-from qwright.runtime.signature import Head, InputRole, OutputRole, Signature
+from qwright.runtime.signature import Head, InputRole, Output, OutputRole, Signature
 from qwright.verification.language import compare_logits
 from qwright.verification.tasks.task import (
     KL_AS_NOISE,
@@ -49,7 +49,7 @@ class Classification(Task):
             name
             for name, array in evidence.floats.items()
             if name not in picked and _squeezed(array).ndim <= 3 and array.ndim
-            if _squeezed(array).shape[-1] > 1
+            if _squeezed(array).shape[-1] > 1 or _is_yes_or_no(roles[name], array)
         ]
         likely = [n for n in scored if roles[n].head is Head.SOFTMAX or _NAMED.search(n)]
         if labels and not likely:
@@ -64,6 +64,8 @@ class Classification(Task):
         if self.has_only_labels:
             is_top = role.head is Head.ARGMAX or (role.is_selected and not role.is_resized)
             return f"'{name}' holds the indices of the highest scores" if is_top else None
+        if _is_yes_or_no(role, array):
+            return f"'{name}' holds one probability for each position"
         if role.head is Head.SOFTMAX and (name in self.probabilities or array.max(initial=0) <= 0):
             return f"'{name}' comes from a Softmax"
         if name in self.probabilities:
@@ -91,6 +93,9 @@ class Classification(Task):
                 role = signature.outputs[name]
                 if role.role is OutputRole.PROBABILITIES and role.head is Head.SIGMOID:
                     a, b = (as_logits(x, True) - as_logits(1 - x, True) for x in (a, b))
+                    if _is_yes_or_no(role, a):
+                        a, b = (np.concatenate([np.zeros_like(x), x], axis=-1) for x in (a, b))
+                        kept = np.broadcast_to(kept, a.shape)
                 else:
                     a, b = (as_logits(x, name in self.probabilities) for x in (a, b))
                 rows = (np.atleast_2d(_squeezed(x)) for x in (a, b, kept))
@@ -130,6 +135,12 @@ class Classification(Task):
         if count == len(scores):
             return f"{same} {counted(count, self.noun)}"
         return f"{same} {counted(count, 'label')} in {counted(len(scores), self.noun)}"
+
+
+def _is_yes_or_no(output: Output, array: Array) -> bool:
+    """As voice activity is, frame by frame."""
+    is_sigmoid = output.role is OutputRole.PROBABILITIES and output.head is Head.SIGMOID
+    return is_sigmoid and array.shape[2:] == (1,)
 
 
 def _squeezed(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """A vector for each sample, or for each token, of which the direction matters."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -16,6 +16,14 @@ from qwright.verification.tasks.task import Evidence, Score, Task, kept_places
 
 _NAMED = re.compile("embed|hidden|pooler|feature", re.IGNORECASE)
 _NARROWEST = 8
+# By sentence-transformers' names. The length of a vector does not count.
+POOLINGS: dict[str, Callable[[Array], Array]] = {
+    "mean": lambda tokens: tokens.sum(axis=0),
+    "cls": lambda tokens: tokens[0],
+    "lasttoken": lambda tokens: tokens[-1],
+    "max": lambda tokens: tokens.max(axis=0),
+    "weightedmean": lambda tokens: np.arange(1, len(tokens) + 1) @ tokens,
+}
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,19 @@ class Embedding(Task):
     loss_as_noise: ClassVar[float] = 2
     decibels_per_decade: ClassVar[float] = 10
 
+    pooling: str = "mean"
+
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         """A vector that the model has pooled itself is the one that its users read."""
         vectors = {n: a for n, a in evidence.floats.items() if a.ndim in (2, 3) and a.shape[-1] > 1}
         names = sorted(vectors, key=lambda n: (not _NAMED.search(n), vectors[n].ndim))
-        return cls(tuple(names[:1])) if names else None
+        pooling = evidence.config.get("pooling")
+        return (
+            cls(tuple(names[:1]), pooling=pooling if pooling in POOLINGS else "mean")
+            if names
+            else None
+        )
 
     def clue(self, evidence: Evidence) -> str | None:
         name = self.outputs[0]
@@ -56,7 +71,7 @@ class Embedding(Task):
         if name in signature.padding and 0 in signature.padding[name].axes:  # time comes first
             tensors = expected[name].swapaxes(0, 1), found[name].swapaxes(0, 1), kept.swapaxes(0, 1)
         for a, b, own in zip(*tensors, strict=True):
-            a, b = _pooled(a, own), _pooled(b, own)
+            a, b = (_pooled(each, own, self.pooling) for each in (a, b))
             if 0 < (length := np.linalg.norm(a)) < np.inf:
                 with np.errstate(all="ignore"):
                     # Half the squared distance of the directions, which keeps its digits near 1.
@@ -75,5 +90,6 @@ class Embedding(Task):
         return f"{low:.4f} to {high:.4f}"
 
 
-def _pooled(vectors: Array, kept: Array) -> Array:
-    return np.asarray(np.atleast_2d(np.where(kept, vectors, 0)).sum(axis=0, dtype=float))
+def _pooled(vectors: Array, kept: Array, pooling: str) -> Array:
+    tokens = np.atleast_2d(vectors)[np.atleast_2d(kept).any(axis=1)].astype(float)
+    return np.asarray(POOLINGS[pooling](tokens) if len(tokens) else tokens.sum(axis=0))
