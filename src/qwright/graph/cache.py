@@ -30,7 +30,17 @@ _MANIFEST = "manifest"  # a line with the digest of the key and the rest, which 
 _KEY = re.compile(r"[0-9a-f]{32}")
 _UNFINISHED = ".unfinished-"
 _ABANDONED_AFTER = 24 * 3600  # seconds
-_LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "pillow", "tokenizers")
+_LIBRARIES = (
+    "jinja2",
+    "numpy",
+    "onnx",
+    "onnx-ir",
+    "onnxruntime",
+    "pillow",
+    "soundfile",
+    "soxr",
+    "tokenizers",
+)
 
 
 def key_of(*parts: object) -> str:

@@ -8,11 +8,13 @@ from qwright.report import InputError
 
 # These are read from beside a model or a tokenizer without being named.
 SETTINGS = (
+    "chat_template.jinja",
     "config.json",
     "genai_config.json",
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",

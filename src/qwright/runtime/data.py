@@ -16,6 +16,7 @@ from qwright.runtime.readers.folders import Kind, data_files, kind_of
 from qwright.runtime.readers.images import read_images
 from qwright.runtime.readers.options import DataOptions
 from qwright.runtime.readers.protos import read_protos
+from qwright.runtime.readers.sound import read_sound
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.readers.text import read_text
 from qwright.runtime.session import Feed
@@ -95,7 +96,7 @@ def _from_path(
     path: Path, fitter: Fitter, signature: Signature, options: DataOptions
 ) -> Iterator[Sample]:
     way_out = (
-        "Give a .txt or .jsonl file, a folder of images or arrays,"
+        "Give a .txt or .jsonl file, a folder of images, recordings or arrays,"
         " or the file from numpy.savez(path, INPUT_NAME=array, ...)."
     )
     if not path.exists():
@@ -108,6 +109,8 @@ def _from_path(
             return read_protos(files, fitter)
         case Kind.IMAGES:
             return read_images(files, fitter, signature, options)
+        case Kind.SOUND:
+            return read_sound(files, fitter, signature, options)
         case Kind.TEXT:
             return read_text(path, fitter, signature, options)
     raise InputError(f"Cannot tell from its name what {path} holds. {way_out}")

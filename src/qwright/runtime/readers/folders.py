@@ -15,6 +15,7 @@ class Kind(enum.Enum):
 
     PROTOS = r"input_\d+\.pb"
     IMAGES = r"(?i).*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m)"
+    SOUND = r"(?i).*\.(wave?|flac|mp3|og[ga]|opus)"
     ARRAYS = r"(?i).*\.np[yz]"
     TEXT = r"(?i).*\.(txt|text|jsonl|ndjson)"
 
@@ -35,7 +36,7 @@ def data_files(folder: Path, fitter: Fitter) -> tuple[Kind, list[Path]]:
     )
     if not counts:
         raise InputError(
-            f"There are no images, .npz, .npy or input_N.pb files in {folder}."
+            f"There are no images, recordings, .npz, .npy or input_N.pb files in {folder}."
             " For text, name the file itself."
         )
     chosen = max(Kind, key=lambda kind: counts[kind])

@@ -1,0 +1,61 @@
+"""A sound file becomes a mono waveform at the rate wanted."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from qwright.kernels.formats import Array
+from qwright.report import InputError, brief, missing_extra
+
+MIN_RATE, MAX_RATE = 1_000, 768_000
+MAX_SAMPLES = 2**27  # of one waveform, at the rate wanted: over two hours at 16 kHz
+_BLOCK = 2**18  # values that are decoded at once
+_MARGIN = 0.5  # seconds past a cut, which the resampler's filter still sees
+
+
+class UnreadableSound(InputError):
+    """The fault of one file, which a reader of many may leave out."""
+
+
+def read_waveform(path: Path, rate: int, most: int | None = None) -> Array:
+    """Return a recording with its channels averaged, or its first `most` samples."""
+    try:
+        import soundfile
+        import soxr
+    except ImportError as error:
+        raise missing_extra("audio", "Reading sound") from error
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
+            own = file.samplerate
+            if not MIN_RATE <= own <= MAX_RATE:
+                raise ValueError(f"its rate of {own:,} Hz is not in {MIN_RATE:,}..{MAX_RATE:,}")
+            frames = file.frames
+            if most is not None:
+                frames = min(frames, math.ceil((most / rate + _MARGIN) * own))
+            elif frames * rate > MAX_SAMPLES * own:
+                raise InputError(
+                    f"{path} is past the limit of {MAX_SAMPLES / rate / 60:,.0f} minutes."
+                    " Cut it into shorter recordings."
+                )
+            resampler = soxr.ResampleStream(own, rate, 1) if own != rate else None
+            pieces, step = [], max(1, _BLOCK // file.channels)
+            while True:  # a file that was cut short has fewer frames than it states
+                block = file.read(min(step, frames), dtype="float32", always_2d=True)
+                if not np.isfinite(block).all():
+                    raise ValueError("it holds NaN or infinity")
+                frames -= len(block)
+                mono = block.mean(axis=1, dtype=np.float64).astype(np.float32)
+                pieces.append(resampler.resample_chunk(mono, not len(mono)) if resampler else mono)
+                if not len(mono):
+                    break
+        if not len(waveform := np.concatenate(pieces)[:most]):
+            raise ValueError("it is empty")
+    except InputError:
+        raise
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
+        cause = getattr(error, "error_string", brief(error)).rstrip(".")
+        raise UnreadableSound(
+            f"Cannot read the recording {path}: {cause}. Give WAV, FLAC, MP3 or Ogg."
+        ) from error
+    return waveform
