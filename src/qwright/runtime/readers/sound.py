@@ -47,7 +47,7 @@ def read_sound(
             f"The model takes {batch * most:,} samples of sound at once, past the limit of"
             f" {MAX_SAMPLES:,}. Export the model with smaller or open sizes."
         )
-    if signature.inputs_in(InputRole.MASK, InputRole.LENGTHS):
+    if signature.inputs_in(InputRole.MASK) or signature.inputs_in(InputRole.LENGTHS):
         extractor = replace(extractor, normalizes_padding=False)
 
     recordings, total = _waveforms(files, extractor.rate, most, fitter), 0
