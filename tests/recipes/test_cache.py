@@ -145,7 +145,7 @@ def test_the_tokenizer_counts_wherever_it_comes_from(monkeypatch, named):
         tokenizer.save("tokenizer.json")
         assert [is_reused(recipe) for _ in range(2)] == [False, True]
     Path("tokenizer_config.json").write_text('{"model_max_length": 1}')
-    assert is_reused(recipe) == ("me/" in named)  # a repository's files change with its commit
+    assert not is_reused(recipe)
 
 
 def test_an_argument_overrides_its_key_and_counts_like_it():

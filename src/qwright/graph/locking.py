@@ -10,7 +10,7 @@ from pathlib import Path
 def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Hold a lock file, and remove it afterwards. Yields whether the lock was had.
 
-    It is not if another process has it and `wait` is off, or if the file system has no locks.
+    It is not if the file system has no locks. Without `wait`, the file must exist and be free.
     """
     with contextlib.ExitStack() as held:
         try:
@@ -29,7 +29,7 @@ def _acquire(path: Path, wait: bool, held: contextlib.ExitStack) -> bool:
     from filelock import lock_descriptor  # which takes a while to import
 
     while True:
-        descriptor = held.enter_context(path.open("ab")).fileno()
+        descriptor = held.enter_context(path.open("ab" if wait else "r+b")).fileno()
         if not lock_descriptor(descriptor, blocking=wait, poll_interval=0.01):
             return False
         with contextlib.suppress(FileNotFoundError):

@@ -6,6 +6,7 @@ Importing this does not import onnx, so that a cached result is delivered withou
 import contextlib
 import errno
 import filecmp
+import functools
 import logging
 import os
 import platform
@@ -133,14 +134,17 @@ def scratch_folder(destination: Path | None) -> Iterator[Path]:
         folder = tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, near)
     with folder as name, locked(_owner(Path(name))):
         _announce_draft("%s", name)
+        ready = _owner(Path(name)).with_suffix(".ready")
         try:
-            _owner(Path(name)).with_suffix(".ready").touch()
+            ready.touch()
             _remove_abandoned(Path(name).parent)
             yield Path(name)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise _cannot_write(where, error) from error
             raise
+        finally:
+            ready.unlink(missing_ok=True)  # or another run could start to remove it too
 
 
 def _owner(draft: Path) -> Path:
@@ -151,9 +155,10 @@ def _owner(draft: Path) -> Path:
 def _remove_abandoned(folder: Path) -> None:
     """Remove the drafts of runs that were killed."""
     for draft in folder.glob(f"{_PREFIX}*{_SUFFIX}"):
-        if os.path.exists(_owner(draft).with_suffix(".ready")):  # noqa: PTH110 (Path's may raise)
+        is_ready = functools.partial(os.path.exists, _owner(draft).with_suffix(".ready"))
+        if is_ready():
             with locked(_owner(draft), wait=False) as is_abandoned:
-                if is_abandoned:
+                if is_abandoned and is_ready():
                     shutil.rmtree(draft, ignore_errors=True)
 
 

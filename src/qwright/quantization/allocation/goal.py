@@ -1,7 +1,7 @@
 """What the user asks of a result."""
 
+import math
 import numbers
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -70,5 +70,7 @@ class Goal:
 
 
 def _is_finite(number: object) -> bool:
-    """An integer too large for a float is not."""
-    return isinstance(number, numbers.Real) and abs(number) <= sys.float_info.max  # type: ignore[operator]
+    try:
+        return isinstance(number, numbers.Real) and math.isfinite(number)
+    except OverflowError:  # an integer too large for a float
+        return False

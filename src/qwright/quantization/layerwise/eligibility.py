@@ -28,7 +28,6 @@ NO_KERNEL = "the target has no integer kernel for it that pays, so it computes i
 _DYNAMIC_IS_SLOWER = "with dynamic ranges it would be slower, so it computes in float"
 # Each column also stores a scale, which fewer rows than these do not repay.
 _LEAST_TABLE_WIDTH, _LEAST_INNER_SIZE = 8, 2
-_HUGE = 1e12  # such as a mask's, or one that training never set
 _TABLES = (Kernel.INT8_TABLE, Kernel.BLOCKED_TABLE)
 
 
@@ -127,10 +126,9 @@ def _refusal(layer: Layer, settings: Settings) -> str | None:
     if not tensor.size or layer.inner_size < (_LEAST_TABLE_WIDTH if is_table else 1):
         return "its rows are too short to pay for their scales"
     largest = np.finfo(layer.matrix.dtype.numpy()).max  # a Cast may make a value infinite
-    peak = np.max([np.abs(chunk).max() for chunk in chunks(tensor)])
-    if not peak <= largest:
+    if not all((np.abs(chunk) <= largest).all() for chunk in chunks(tensor)):
         return "its weight holds NaN or infinity"
-    return "its weight holds a value that no scale spans" if float(peak) > _HUGE else None
+    return None
 
 
 def _without_second_copies(choices: Iterable[Choice]) -> list[Choice]:
