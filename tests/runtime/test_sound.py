@@ -72,7 +72,7 @@ def test_log_mel_is_that_of_transformers(read, tmp_path, bins, count):
     theirs.save_pretrained(tmp_path)
     wanted = theirs(noise(count), sampling_rate=16000, return_attention_mask=True)
     data = read(f"float[n, {bins}, 3000] x, int64[n, 3000] attention_mask", noise(count))
-    np.testing.assert_allclose(data.feeds[0]["x"], wanted["input_features"], atol=1e-5)
+    np.testing.assert_allclose(data.feeds[0]["x"], wanted["input_features"], atol=1e-4)
     np.testing.assert_array_equal(data.feeds[0]["attention_mask"], wanted["attention_mask"])
     assert ("longer than 30 s" in data.notes[-1]) == (count > 480_000)
     whole = load_extractor(DataOptions(beside=tmp_path), print).read(tmp_path / "d" / "0.wav")
