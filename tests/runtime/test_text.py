@@ -75,7 +75,7 @@ def test_what_text_implies_is_filled_in(read, tmp_path):
         (IDS, "d.txt", "é".encode("cp1252"), "not UTF-8"),
         (IDS, "d.txt", "a".encode("utf-16-le"), "not UTF-8"),
         (IDS, "d.txt", "\n", "no samples"),
-        (IDS, "d.csv", "a,b", "Cannot tell from its name"),
+        (IDS, "d.xlsx", "a,b", "Cannot tell from its name"),
         (IDS, "d.jsonl", '"a"\n{', r"line 2 of .*d\.jsonl"),
         (IDS, "d.jsonl", '{"q": "a", "r": "b"}', "what the text is in line 1"),
         ("float[n] input_ids", "d.txt", "a", "no input takes token ids"),

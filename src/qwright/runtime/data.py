@@ -96,7 +96,7 @@ def _from_path(
     path: Path, fitter: Fitter, signature: Signature, options: DataOptions
 ) -> Iterator[Sample]:
     way_out = (
-        "Give a .txt or .jsonl file, a folder of images, recordings or arrays,"
+        "Give a .txt, .jsonl, .csv or .tsv file, a folder of images, recordings or arrays,"
         " or the file from numpy.savez(path, INPUT_NAME=array, ...)."
     )
     if not path.exists():

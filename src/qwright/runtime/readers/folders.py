@@ -17,7 +17,7 @@ class Kind(enum.Enum):
     IMAGES = r"(?i).*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m)"
     SOUND = r"(?i).*\.(wave?|flac|mp3|og[ga]|opus)"
     ARRAYS = r"(?i).*\.np[yz]"
-    TEXT = r"(?i).*\.(txt|text|jsonl|ndjson)"
+    TEXT = r"(?i).*\.(txt|text|jsonl|ndjson|csv|tsv)"
 
 
 def kind_of(file: Path) -> Kind | None:

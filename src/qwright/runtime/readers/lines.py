@@ -1,35 +1,63 @@
-"""The texts in a plain or JSON Lines file."""
+"""The texts in a plain, JSON Lines, CSV or TSV file."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from qwright.report import InputError, brief, listed
+from qwright.report import InputError, brief
+from qwright.runtime.readers.records import Chat, Texts, content_of
+from qwright.runtime.readers.tables import read_table
 
 MAX_LINES = 250_000
 MAX_LINE_CHARACTERS = 10_000_000
 MAX_CHARACTERS = 250_000_000
-
-# The last word of the name of a field that describes a text, and is not one.
-_METADATA = re.compile(
-    "(doc|[dgpqsu]|gu|uu)?id|idx|index|key|hash|ur[il]|path|file(name)?|image|audio"
-    "|label|class|category|type|split|lang(uage)?|date|time(stamp)?"
-)
-_WAY_OUT = 'Each line is a JSON string, or an object with a "text" field.'
+_MOST_NOTES = 8  # each line of a file may have other fields
 
 
-def read_lines(path: Path, note: Callable[[str], None]) -> Iterator[tuple[str, str]]:
-    """Yield each text that is not blank, after what messages call it."""
-    for origin, text in _lines(path):
-        if text and path.suffix.lower() in (".jsonl", ".ndjson"):
-            text = _text_of(text, origin, note)
-        if text.strip():
-            yield origin, text
+def read_lines(
+    path: Path, note: Callable[[str], None], fields: Sequence[str] = ()
+) -> Iterator[tuple[str, Texts | Chat]]:
+    """Yield each text, pair or chat that is not blank, after what messages call it."""
+    if len(fields) > 2:
+        raise InputError(f"--text-field is given {len(fields)} times. Give one, or two for a pair.")
+    notes: set[str] = set()
+
+    def note_some(text: str) -> None:
+        if len(notes) < _MOST_NOTES:
+            notes.add(text)
+            note(text)
+
+    for origin, content in _contents(path, fields, note_some):
+        if isinstance(content, Chat) or any(text.strip() for text in content):
+            yield origin, content
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
+def _contents(
+    path: Path, fields: Sequence[str], note: Callable[[str], None]
+) -> Iterator[tuple[str, Texts | Chat]]:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        for origin, name, texts in read_table(path, list(_lines(path)), fields, note):
+            is_chat = name == "messages" and len(texts) == 1 and texts[0].startswith("[")
+            yield (
+                origin,
+                content_of(_json(texts[0], origin), (), origin, note) if is_chat else texts,
+            )
+        return
+    is_json = suffix in (".jsonl", ".ndjson")
+    if fields and not is_json:
+        note(f"{path} has no fields, so --text-field was ignored for it.")
+    for number, line in enumerate(_lines(path), 1):
+        if text := line.strip():
+            origin = f"line {number} of {path}"
+            yield (
+                origin,
+                content_of(_json(text, origin), fields, origin, note) if is_json else (text,),
+            )
+
+
+def _lines(path: Path) -> Iterator[str]:
     not_utf8, total = f"{path} is not UTF-8 text", 0
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -48,39 +76,17 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
                         f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_CHARACTERS:,}"
                         " characters. Give a part of it: a few hundred texts are enough."
                     )
-                yield f"line {number} of {path}", line.strip()
+                yield line
     except UnicodeDecodeError as error:
         raise InputError(f"{not_utf8}. Save it as UTF-8.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {brief(error)}.") from error
 
 
-def _text_of(line: str, origin: str, note: Callable[[str], None]) -> str:
+def _json(text: str, origin: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {origin}: {brief(error)}. {_WAY_OUT}") from error
-    fields = ""
-    if isinstance(record, dict) and record:
-        fields = ", which has " + listed(repr(name[:40]) for name in record)
-        if (name := _text_field(record)) not in (None, "text"):
-            note(f"The texts were taken from the field {name!r}.")
-        record = record.get(name)
-    if not isinstance(record, str):
-        raise InputError(f"Cannot tell what the text is in {origin}{fields}. {_WAY_OUT}")
-    return record
-
-
-def _text_field(record: dict[str, Any]) -> str | None:
-    """Return `text`, or else the one field with a string that is no id, label or the like."""
-    if "text" in record:
-        return "text"
-    names = [name for name in record if name.strip().lower() == "text"] or [
-        name for name, field in record.items() if isinstance(field, str) and not _is_metadata(name)
-    ]
-    return names[0] if len(names) == 1 else None
-
-
-def _is_metadata(name: str) -> bool:
-    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name[-100:])
-    return bool(words and _METADATA.fullmatch(words[-1].lower()))
+        raise InputError(
+            f"Cannot read {origin}: {brief(error)}. Write one JSON value on each line."
+        ) from error

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,11 @@ import onnx_ir as ir
 from qwright.graph.operators import attribute, operand
 from qwright.kernels.formats import Array
 from qwright.report import InputError, brief, counted
+from qwright.runtime.readers.chats import render_chats
 from qwright.runtime.readers.fitting import Fitter, Sample, fixed_size, sizes_of
 from qwright.runtime.readers.lines import read_lines
 from qwright.runtime.readers.options import DataOptions
+from qwright.runtime.readers.records import Chat, Texts
 from qwright.runtime.readers.tokenizing import Tokenizing, load_tokenizer
 from qwright.runtime.signature import Input, InputRole, Sense, Signature
 
@@ -49,13 +51,14 @@ def read_text(
     has_lengths = signature.inputs_in(InputRole.LENGTHS) and not signature.masks
     side = "right" if has_lengths else tokenizing.padding_side
 
-    lines = list(read_lines(path, fitter.note))  # first, so that too many are refused at once
+    # First, so that too many are refused at once.
+    lines = list(read_lines(path, fitter.note, options.text_fields))
     if len(lines) * (length or 0) > MAX_TOTAL_TOKENS:
         raise InputError(
             f"The {len(lines):,} texts in {path}, padded to {length:,} tokens, are past the limit"
             f" of {MAX_TOTAL_TOKENS:,} tokens. Give fewer."
         )
-    texts, total = _encode(lines, tokenizing, limit, fitter), 0
+    texts, total = _encode(lines, tokenizing, limit, fitter, options), 0
     while group := list(itertools.islice(texts, batch)):
         origin, total = group[0][0], total + len(group)
         if len(group) < batch:
@@ -100,11 +103,20 @@ def _check_sizes(inputs: dict[ir.Value, Input], tokens: int) -> None:
 
 
 def _encode(
-    lines: Iterable[tuple[str, str]], tokenizing: Tokenizing, limit: int, fitter: Fitter
+    lines: Sequence[tuple[str, Texts | Chat]],
+    tokenizing: Tokenizing,
+    limit: int,
+    fitter: Fitter,
+    options: DataOptions,
 ) -> Iterator[tuple[str, "Encoding"]]:
-    for origin, text in lines:
+    chats = [(origin, content) for origin, content in lines if isinstance(content, Chat)]
+    rendered = iter(render_chats(chats, options))
+    for origin, content in lines:
+        text, *pair = (next(rendered),) if isinstance(content, Chat) else content
         try:
-            encoding, is_cut = tokenizing.encode(text, limit)
+            encoding, is_cut = tokenizing.encode(
+                text, limit, pair[0] if pair else None, special=not isinstance(content, Chat)
+            )
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"Cannot tokenize {origin}: {brief(error)}.") from error
         if is_cut:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from qwright.graph.hub import HubFile
 from qwright.report import InputError, brief, missing_extra
 from qwright.runtime.readers.options import (
     DataOptions,
@@ -55,15 +56,40 @@ class Tokenizing:
     first_position: int
     positions: int | None  # how many tokens the model can number
 
-    def encode(self, text: str, limit: int) -> tuple["Encoding | None", bool]:
-        """Return up to `limit` tokens, or None for a text with none, and whether it was cut."""
-        room = max(1, limit - self.tokenizer.num_special_tokens_to_add(False))
+    def encode(
+        self, text: str, limit: int, pair: str | None = None, special: bool = True
+    ) -> tuple["Encoding | None", bool]:
+        """Return up to `limit` tokens, or None for a text with none, and whether it was cut.
+
+        `special` adds the special tokens, which a chat's template has written already.
+        """
+        texts = [text] if pair is None else [text, pair]
+        added = self.tokenizer.num_special_tokens_to_add(pair is not None) if special else 0
+        room = max(len(texts), limit - added)
         most = max(_FEWEST_CHARACTERS, _CHARACTERS_PER_TOKEN * room)
-        part = text[-most:] if self.truncation_side == "left" else text[:most]
-        encoding = self.tokenizer.encode(part, add_special_tokens=False)
-        is_cut = len(encoding) > room or len(text) > most
-        encoding.truncate(room, direction=self.truncation_side)
-        return self.tokenizer.post_process(encoding) if len(encoding) else None, is_cut
+        first, *rest = (t[-most:] if self.truncation_side == "left" else t[:most] for t in texts)
+        encodings = [self.tokenizer.encode(first, add_special_tokens=False)]
+        # As the second of a pair, for its type ids.
+        encodings += [self.tokenizer.encode("", part, add_special_tokens=False) for part in rest]
+        lengths = [len(encoding) for encoding in encodings]
+        is_cut = sum(lengths) > room or max(map(len, texts)) > most
+        for encoding, kept in zip(encodings, _longest_first(lengths, room), strict=True):
+            # A cut keeps the rest in pieces, and each piece of one text is paired with each of the
+            # other. The second cut replaces them with one.
+            encoding.truncate(kept + 1, direction=self.truncation_side)
+            encoding.truncate(kept, direction=self.truncation_side)
+        if not sum(lengths):
+            return None, is_cut
+        second = encodings[1] if rest else None
+        return self.tokenizer.post_process(encodings[0], second, special), is_cut
+
+
+def _longest_first(lengths: list[int], room: int) -> list[int]:
+    """Return how many tokens each text may keep. The shorter of two has up to half of the room."""
+    if len(lengths) == 1:
+        return [room]
+    short = min(*lengths, room // 2)
+    return [room - short, short] if lengths[0] > lengths[1] else [short, room - short]
 
 
 def load_tokenizer(
@@ -100,7 +126,7 @@ def load_tokenizer(
     rows = _least(position_rows, model.get("max_position_embeddings"), model.get("n_positions"))
     return Tokenizing(
         tokenizer,
-        max_length,
+        _sentence_length(options.beside) or _sentence_length(home) or max_length,
         pad_id,
         padding.get("pad_type_id", 0),
         side("padding_side", padding),
@@ -108,6 +134,16 @@ def load_tokenizer(
         first,
         _least(rows and rows - first),
     )
+
+
+def _sentence_length(home: Path | HubFile | None) -> int | None:
+    """Return sentence-transformers' limit, which it puts in place of the tokenizer's."""
+    if (path := find_beside("sentence_bert_config.json", home)) is None:
+        return None
+    stated = read_json(path, "a sentence-transformers config").get("max_seq_length")
+    if not isinstance(stated, int | float | None):
+        raise InputError(f"The max_seq_length in {path} is {stated!r}. Make it a number.")
+    return _least(stated)
 
 
 def _load(text: Path, options: DataOptions, note: Callable[[str], None]) -> "Tokenizer":
