@@ -167,3 +167,25 @@ def test_the_extra_is_named(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "soxr", None)
     with pytest.raises(qwright.InputError, match="audio extra"):
         read(WAVE, noise(2000))
+
+
+def test_a_flac_from_a_pipe_states_no_length(tmp_path, monkeypatch):
+    soundfile.write(path := tmp_path / "a.flac", noise(9000), 16000)
+    stored = path.read_bytes()
+    path.write_bytes(stored[:22] + bytes(4) + stored[26:])
+    np.testing.assert_allclose(recordings.read_waveform(path, 16000), noise(9000), atol=1e-4)
+    monkeypatch.setattr(recordings, "MAX_SAMPLES", 5000)
+    with pytest.raises(qwright.InputError, match="past the limit"):
+        recordings.read_waveform(path, 16000)
+
+
+def test_an_mp3_has_no_gap_between_blocks(tmp_path, monkeypatch):
+    soundfile.write(path := tmp_path / "a.mp3", noise(40_000), 16000)
+    monkeypatch.setattr(recordings, "_BLOCK", 5000)
+    whole, _ = soundfile.read(path)
+    np.testing.assert_allclose(recordings.read_waveform(path, 16000), whole, atol=1e-5)
+
+
+def test_arrays_beside_their_recordings_are_the_data(read, tmp_path):
+    np.save(tmp_path / "d" / "0.npy", np.ones((1, 7), "f"))
+    assert read(WAVE, noise(2000)).feeds[0]["input_values"].shape == (1, 7)

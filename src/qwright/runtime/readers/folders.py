@@ -15,8 +15,8 @@ class Kind(enum.Enum):
 
     PROTOS = r"input_\d+\.pb"
     IMAGES = r"(?i).*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m)"
-    SOUND = r"(?i).*\.(wave?|flac|mp3|og[ga]|opus)"
     ARRAYS = r"(?i).*\.np[yz]"
+    SOUND = r"(?i).*\.(wave?|flac|mp3|og[ga]|opus)"
     TEXT = r"(?i).*\.(txt|text|jsonl|ndjson|csv|tsv)"
 
 

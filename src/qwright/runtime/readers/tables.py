@@ -38,7 +38,7 @@ def read_table(
             )
         worded |= {i for i, cell in enumerate(row) if not _NUMBER.fullmatch(cell.strip()[:100])}
     strings = [name for index, name in enumerate(header) if index in worded]
-    names = text_fields(header, strings, asked, str(path), note)
+    names = text_fields(header, strings, asked, f"the first row of {path}", note)
     if twice := [name for name in names if header.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0][:40]!r}. Rename one.")
     if not asked and len(names) == 1 and not re.fullmatch(r"[\w.-]{1,40}", names[0]):
