@@ -284,4 +284,6 @@ def test_the_commands_exit_statuses():
     done = invoke(f"run {write('optimise')}")
     assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert invoke(f"run {write('optimize')} --report {OUT}").exit_code == 2
+    assert not OUT.exists()  # that was found before the work
+    assert invoke(f"run {write('optimize')}").exit_code == 0
     assert answer(OUT) == answer(Path("m.onnx"))

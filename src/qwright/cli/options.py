@@ -21,7 +21,7 @@ Target = Annotated[
 ]
 Data = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="Real inputs: arrays, images, sound, or lines of text."),
+    typer.Option(metavar="PATH", help="Real inputs: arrays, images, recordings, or text."),
 ]
 EvalData = Annotated[
     str | None,

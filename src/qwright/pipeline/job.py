@@ -34,13 +34,13 @@ from qwright.report import (
     progress,
 )
 from qwright.runtime.backends import BACKENDS
+from qwright.runtime.chunking import read_recordings
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data, repeatable
 from qwright.runtime.generate import Generator
 from qwright.runtime.holding_back import spread
 from qwright.runtime.readers.options import read_config
 from qwright.runtime.readers.pooling import read_pooling
 from qwright.runtime.readers.spool import Spool
-from qwright.runtime.recordings import read_recordings
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.signature import Signature
 from qwright.runtime.unrolling import unrolled

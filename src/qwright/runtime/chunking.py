@@ -16,6 +16,7 @@ from qwright.runtime.readers.arrays import open_arrays
 from qwright.runtime.readers.fitting import Fitter, Sample, sizes_of
 from qwright.runtime.readers.folders import Kind, data_files, kind_of
 from qwright.runtime.readers.options import DataOptions
+from qwright.runtime.readers.recordings import UnreadableSound
 from qwright.runtime.readers.sound import is_rate, load_extractor
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
@@ -98,7 +99,11 @@ def _in_files(path: Path, fitter: Fitter, options: DataOptions) -> Recordings | 
     def sounds() -> Iterator[Sample]:
         extractor = load_extractor(options, fitter.note)
         for file in files:
-            given = {content: extractor.read(file)[np.newaxis]}
+            try:
+                given = {content: extractor.read(file)[np.newaxis]}
+            except UnreadableSound as error:
+                fitter.note(f"A recording was left out. {error}")
+                continue
             yield str(file), given | dict.fromkeys(rates, np.int64(extractor.rate))
 
     def arrays() -> Iterator[Sample]:
