@@ -3,6 +3,7 @@
 python -m benchmarks.folders --client PYTHON [NAME...]
 
 PYTHON has optimum-onnx, scipy and soundfile. It exports the folders into build/folders.
+The streaming model comes with `pip install --no-deps silero-vad`.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,8 @@ FITTED, UNSEEN = 32, 64
 
 
 def exported(name, client):
+    if name not in EXPORTS:
+        return next(x.locate() for x in metadata.files(name) if x.name == "silero_vad.onnx")
     if not (folder := HOME / name).exists():
         repository, task = EXPORTS[name]
         command = ["-m", "optimum.exporters.onnx", "-m", repository, "--task", task, folder]
@@ -41,7 +45,7 @@ def exported(name, client):
 def ours(folder, data, work, *options):
     command = [sys.executable, "-m", "qwright", "quantize", folder, "-o", work / "ours"]
     cost = harness.run_command([*command, "--data", data, "--report", work / "r.json", *options])
-    print(f"{folder.name}: {cost.seconds:.0f} s, {cost.megabytes:.0f} MB.", end=" ")
+    print(f"{folder.name}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB.", end=" ")
     print(json.loads((work / "r.json").read_text())["verification"]["task"]["summary"], flush=True)
     return work / "ours"
 
@@ -80,11 +84,14 @@ def show(measure, folders, figures, times):
     harness.print_table(("", measure, "MB", "time"), rows)
 
 
+def prompts():
+    """Return the recordings of 2 to 10 seconds, shuffled."""
+    found = (x for x in sorted(samples.PROMPTS.glob("*.wav")) if 32e3 < x.stat().st_size < 160e3)
+    return [str(path) for path in np.random.default_rng(0).permutation(list(found))]
+
+
 def whisper(folder, client, work):
-    recordings = [
-        x for x in sorted(samples.PROMPTS.glob("*.wav")) if 32e3 < x.stat().st_size < 160e3
-    ]
-    recordings = [str(x) for x in np.random.default_rng(0).permutation(recordings)]
+    recordings = prompts()
     (work / "wav").mkdir()
     for path in recordings[:FITTED]:
         shutil.copy(path, work / "wav")
@@ -97,10 +104,10 @@ def whisper(folder, client, work):
 
 def flan_t5(folder, client, work):
     sentences = enumerate(samples.sentences(2 * FITTED + UNSEEN, 0))
-    prompts = [f"{REQUESTS[index % len(REQUESTS)]} {text}" for index, text in sentences]
-    data = lines(work / "prompts.txt", prompts[UNSEEN:])
+    texts = [f"{REQUESTS[index % len(REQUESTS)]} {text}" for index, text in sentences]
+    data = lines(work / "prompts.txt", texts[UNSEEN:])
     folders = folder, ours(folder, data, work), rival(folder, work)
-    texts, times = generated(client, "text", prompts[:UNSEEN], folders, work)
+    texts, times = generated(client, "text", texts[:UNSEEN], folders, work)
     differing = [sum(map(str.__ne__, texts[0], own)) for own in texts]
     show(f"outputs of {UNSEEN} that differ", folders, differing, times)
 
@@ -147,7 +154,38 @@ def distilgpt2(folder, client, work):
     show("KL", folders, [0, f"{np.mean(divergences):.4f}"], times)
 
 
+def silero(model, _client, work):
+    """Its own client feeds 512 new samples after the last 64, at 16 kHz."""
+    from scipy import signal
+    from scipy.io import wavfile
+
+    def chunks(path):
+        wave = np.pad(signal.resample_poly(wavfile.read(path)[1] / 2**15, 2, 1), 4096).astype("f")
+        return np.lib.stride_tricks.sliding_window_view(wave, 576)[::512, np.newaxis]
+
+    def is_speech(session, recording):
+        state, rate = np.zeros((2, 1, 128), "f"), np.array(16000)
+        for chunk in recording:
+            probability, state = session.run(None, {"input": chunk, "state": state, "sr": rate})
+            yield probability.item() > 0.5
+
+    recordings = list(map(chunks, prompts()))
+    (work / "data").mkdir()
+    for number, recording in enumerate(recordings[:FITTED]):
+        np.savez(work / "data" / f"{number}.npz", input=recording, sr=16000)
+    (folder := work / "float").mkdir()
+    shutil.copy(model, folder / "model.onnx")
+    folders = folder, ours(folder, work / "data", work)
+    sessions = (harness.session(str(each / "model.onnx")) for each in folders)
+    found = [
+        [x for own in recordings[FITTED:][:UNSEEN] for x in is_speech(s, own)] for s in sessions
+    ]
+    differing = [int(np.not_equal(found[0], own).sum()) for own in found]
+    show(f"chunks of {len(found[0]):,} that differ", folders, differing, ["", ""])
+
+
 BENCHMARKS = dict(zip(EXPORTS, (whisper, flan_t5, reranker, distilgpt2), strict=True))
+BENCHMARKS["silero-vad"] = silero
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -169,8 +169,8 @@ def _divides_by_a_root(node: ir.Node) -> bool:
 
 
 def _source(value: ir.Value) -> ir.Node | None:
-    """Return the node that computes the numbers which an output holds."""
-    copies = MOVES_DATA | {"Cast", "If", "Loop", "GatherND", "GatherElements"}
+    """Return the node that computes the numbers which an output holds, or is the mean of."""
+    copies = MOVES_DATA | {"Cast", "If", "Loop", "GatherND", "GatherElements", "ReduceMean"}
     return next((node for node in _upstream(value) if operator(node) not in copies), None)
 
 

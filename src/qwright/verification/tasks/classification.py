@@ -91,7 +91,8 @@ class Classification(Task):
                 by_output.append(list(map(_score_labels, *top)))
             else:
                 role = signature.outputs[name]
-                if role.role is OutputRole.PROBABILITIES and role.head is Head.SIGMOID:
+                is_sigmoid = role.role is OutputRole.PROBABILITIES and role.head is Head.SIGMOID
+                if is_sigmoid or _is_yes_or_no(role, a):
                     a, b = (as_logits(x, True) - as_logits(1 - x, True) for x in (a, b))
                     if _is_yes_or_no(role, a):
                         a, b = (np.concatenate([np.zeros_like(x), x], axis=-1) for x in (a, b))
@@ -139,8 +140,7 @@ class Classification(Task):
 
 def _is_yes_or_no(output: Output, array: Array) -> bool:
     """As voice activity is, frame by frame."""
-    is_sigmoid = output.role is OutputRole.PROBABILITIES and output.head is Head.SIGMOID
-    return is_sigmoid and array.shape[2:] == (1,)
+    return output.role is OutputRole.PROBABILITIES and array.shape[2:] == (1,)
 
 
 def _squeezed(array: Array) -> Array:
