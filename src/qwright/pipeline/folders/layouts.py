@@ -12,8 +12,15 @@ from qwright.report import unknown_name
 from qwright.runtime.readers.options import read_json
 
 TRANSFORMERS_JS = "transformers.js"
+_SETTINGS = "transformers.js_config"  # its key in config.json
 _SUFFIXES = {"fp32": "", "q8": "_quantized", "q4": "_q4", "fp16": "_fp16", "q4f16": "_q4f16"}
 _SUFFIXES |= {"q2": "_q2", "q2f16": "_q2f16"}
+# The parts that transformers.js asks for by name, besides those that end in "model".
+_PARTS = (
+    "audio_encoder conditional_decoder decoder_model_merged embed_tokens encodec_decode"
+    " gen_head gen_img_embeds image_decode latent_denoiser lm_head prepare_inputs_embeds"
+    " prompt_encoder_mask_decoder speech_encoder text_encoder vision_encoder voice_decoder"
+)
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,8 @@ class Layout:
     def graph(self, bundle: Bundle, file: str) -> str:
         if self.name is None:
             return file
-        stem = "model" if len(bundle.graphs) == 1 else stem_of(file)
-        is_known = stem_of(file).endswith(("model", "model_merged"))
-        return f"onnx/{stem_of(file) if is_known else stem}{_SUFFIXES[self.dtype]}.onnx"
+        stem = "model" if _is_whole_model(bundle, file) else stem_of(file)
+        return f"onnx/{stem}{_SUFFIXES[self.dtype]}.onnx"
 
     def sidecar(self, bundle: Bundle, file: str) -> str:
         """Return the name of a graph's sidecar, which lies beside it."""
@@ -77,13 +83,29 @@ class Layout:
             external = {
                 name: 1 for name, x in homes.items() if x.with_name(f"{name}_data").exists()
             }
-            own = (
-                config[key] if isinstance(config.get(key := "transformers.js_config"), dict) else {}
-            )
-            config[key] = own | {"dtype": self.dtype, "use_external_data_format": external}
+            files = {"dtype": self.dtype, "use_external_data_format": external}
+            own = config[_SETTINGS] = _as_dict(config.get(_SETTINGS)) | files
+            # A device's own settings come first, and they describe the original's files.
+            for device in map(_as_dict, _as_dict(own.get("device_config")).values()):
+                for key in files:
+                    device.pop(key, None)
 
         _edit(draft / "genai_config.json", rename_graphs)
         _edit(draft / "config.json", describe_files)
+
+
+def _is_whole_model(bundle: Bundle, file: str) -> bool:
+    """Return whether transformers.js looks for this graph as `model`, whatever it is called."""
+    stem = stem_of(file)
+    if stem == "decoder_model_merged":  # which older exports also call a decoder-only model
+        inputs = {value.name for value in bundle.graphs[file].skeleton.proto.graph.input}
+        is_alone = all(stem_of(other).startswith("decoder_") for other in bundle.graphs)
+        return is_alone and "input_ids" in inputs and "encoder_hidden_states" not in inputs
+    return len(bundle.graphs) == 1 and not (stem.endswith("model") or stem in _PARTS.split())
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def _edit(path: Path, change: Callable[[dict[str, Any]], None]) -> None:
