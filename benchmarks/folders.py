@@ -128,7 +128,8 @@ def reranker(folder, _client, work):
         round(sum(120 * (1 - same_order(None, *both)) for both in zip(scores[0], own, strict=True)))
         for own in scores
     ]
-    times = harness.latencies_ms([str(each / "model.onnx") for each in folders], feeds[0][0], 50)
+    files = {each: str(each / "model.onnx") for each in folders}
+    times = list(harness.latencies_ms(files, feeds[0][0], 50).values())
     show(
         "pairs of 2,400 that change order", folders, swapped, [f"{x / times[0]:.2f}" for x in times]
     )

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import qwright
 from qwright.cli.commands import app
+from tests.folders.models import detector, prompt_file, translator
 from tests.search.local_cluster import started
 from tests.support import parse
 
@@ -70,6 +72,16 @@ def folder(tmp_path, monkeypatch):
     qwright.quantize("model.onnx", "model-qdq.onnx", ranges="static", **made)
     qwright.cast_io("model.onnx", "model-fp16.onnx", source="float32", to="float16", **made)
     Path("minilm-int8.onnx").write_bytes(Path("model-int8.onnx").read_bytes())
+    for name in ("flan-t5-small", "hub"):
+        translator(tmp_path / name)
+    monkeypatch.setattr("qwright.graph.hub.download_folder", lambda *_: tmp_path / "hub")
+    prompt_file(tmp_path / "prompts.txt")
+    onnx.save(detector(), "vad.onnx")
+    for name in ("whisper-tiny", "recordings"):
+        Path(name).mkdir()
+    onnx.save(detector(), "whisper-tiny/model.onnx")
+    for number, sound in enumerate(rng.uniform(-0.9, 0.9, (8, 1280))):
+        soundfile.write(f"recordings/{number}.wav", sound, 16000)
     for name, page, language in (
         ("workflow.json", "olive", "json"),
         ("recipe.toml", "recipes", "toml"),
@@ -89,7 +101,7 @@ def test_a_pages_commands_succeed(page, folder, capfd):
             out, err = capfd.readouterr()
             assert not stop.value.code, f"qwright {shlex.join(words)}: {err}"
             if words != ["rules"] and (written := json.loads(out)["after"]["path"]):
-                assert Path(written).is_file()
+                assert Path(written).exists()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))])

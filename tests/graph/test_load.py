@@ -131,7 +131,7 @@ def test_hub_names_fetch_the_model_and_its_sidecar(cached, monkeypatch):
     with pytest.raises(qwright.InputError, match=r"Cannot fetch other\.onnx .* 404 not found"):
         qwright.optimize("hf://me/net/other.onnx")
     with pytest.raises(qwright.InputError, match="names no file"):
-        qwright.optimize("hf://me/net")
+        qwright.infer_shapes("hf://me/net")
 
 
 def xet_cache(folder, shared):

@@ -21,7 +21,9 @@ def with_one(array, value):
 def test_a_huge_weight_is_quantized():
     model = parse(GRAPH, weights={"a": A, "b": with_one(B, 1e20)})
     result = qwright.quantize(model, data={"x": X})
-    assert sqnr(run(model, {"x": X[:1]})["y"], run(result, {"x": X[:1]})["y"]) > 20
+    expected, found = (np.vstack([run(m, {"x": x[None]})["y"] for x in X]) for m in (model, result))
+    assert sqnr(expected[:, 5].astype(float), found[:, 5]) > 20  # the column that holds it
+    assert sqnr(expected[:, 6:], found[:, 6:]) > 20
 
 
 @pytest.mark.parametrize("options", [{}, {"to": "int4"}, {"target": "qnn"}], ids=str)

@@ -157,6 +157,7 @@ def test_each_verb_that_makes_a_model_is_a_command_with_the_same_options():
     assert verbs == set(steps.COMMANDS.values())
     elsewhere = {"output", "data", "tokenizer", "preprocessor", "mean", "std", "no-verify"}
     elsewhere |= {"verify-on", "precompile", "soc", "layers", "eval-data", "no-cache"}
+    elsewhere |= {"text-field", "state"}
     presentation = {"json", "report", "quiet", "verbose"}
     for name in steps.COMMANDS:
         params = typer.main.get_command(app).commands[name].params

@@ -314,10 +314,10 @@ def start(
 ) -> Iterator[Job]:
     if task is not None:
         task_named(task)
+    progress("Loading the model")
+    source = open_model(model)  # first: a mistyped folder is no fault of the output's name
     destination = None if output is None else output_path(output)
     with scratch_folder(destination) as scratch:
-        progress("Loading the model")
-        source = open_model(model)
         if destination is not None:
             check_destination(destination, source)
         loaded = _load(source, dim or {}, opset)
