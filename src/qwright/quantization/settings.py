@@ -1,8 +1,8 @@
 """The options of `quantize` that shape a plan."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -51,6 +51,9 @@ class Settings:
     accuracy_level: int | None = None
     mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
     decodes: bool = False  # what is no part of an encoder runs once for each token
+    allow: Sequence[str] = ()  # rules, as for `optimize`
+    skip: Sequence[str] = ()
+    latency_at: Mapping[str, int] = field(default_factory=dict)  # sizes of the inputs' dims
 
     def __post_init__(self) -> None:
         for kind, given, known in (

@@ -101,6 +101,8 @@ CPU = Target(
     wants_node_units=True,
     weight_pair_limit=128,
     has_block_kernels=True,
+    has_attention_kernel=True,
+    runs_any_shape=True,
     operators=_OPERATORS,
     newest_opset=28,
 )

@@ -49,6 +49,10 @@ class Target:
     quantizes_only_weights: bool = False
     # `quantize` applies the rules first, at an opset in which norms fuse.
     wants_simple_graph: bool = False
+    # Its MultiHeadAttention is faster than the operators that spell it out.
+    has_attention_kernel: bool = False
+    # Shapes that depend on the inputs' values cost it nothing, so padding can be left out.
+    runs_any_shape: bool = False
     # GatherBlockQuantized refuses 4-bit zero points that end in the middle of a byte.
     wants_whole_zero_point_bytes: bool = False
 
