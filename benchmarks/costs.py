@@ -1,71 +1,66 @@
-"""The cpu target's cost table beside what this machine measures."""
+"""Fit a table of costs to this machine, and print it beside the cpu target's."""
+
+import dataclasses
+import time
+from collections import defaultdict
 
 import numpy as np
-import onnx
 import onnx_ir as ir
+from scipy.optimize import nnls
 
-import qwright
-from benchmarks import harness
-from qwright.targets import TARGETS, Kernel
+from benchmarks import cost_graphs, harness
+from qwright.quantization.timing.graphs import graph_time
+from qwright.quantization.timing.sizes import Sizes, shapes_in
+from qwright.targets.costs import Costs
+from qwright.targets.x86 import WITH_VNNI, WITHOUT_VNNI
 
-ROWS, WIDTH = 128, 768
-RNG = np.random.default_rng(0)
-
-
-def model(body, shape, weight):
-    header = '<ir_version: 10, opset_import: ["" : 21]>'
-    built = onnx.parser.parse_model(f"{header} g (float{shape} x) => (float{shape} y) {{ {body} }}")
-    arrays = {
-        "w": RNG.normal(0, 0.03, weight),
-        "v": RNG.normal(0, 0.03, weight),
-        "s": RNG.random(shape[-1]),
-    }
-    built.graph.initializer.extend(
-        onnx.numpy_helper.from_array(a.astype("f"), n) for n, a in arrays.items()
-    )
-    return built, {"x": RNG.standard_normal(shape, np.float32)}
+NAMES = [field.name for field in dataclasses.fields(Costs) if field.type is float]
+ROUNDS = 15
 
 
-def times(source, feed, **variants):
-    built = {"float": source} | {
-        name: qwright.quantize(source, verify=False, effort="low", **options).model
-        for name, options in variants.items()
-    }
-    protos = {n: m if m is source else ir.to_proto(m) for n, m in built.items()}
-    return harness.latencies_ms({n: p.SerializeToString() for n, p in protos.items()}, feed, 200)
+def predicted(model, feed, costs):
+    return graph_time(model.graph, Sizes(model, shapes_in(feed)), costs)
+
+
+def amounts(graph, channel_block):
+    """How much of each kind of work a graph has. Times are linear in the costs, so vectors pass."""
+    units = Costs(channel_block=channel_block, **dict(zip(NAMES, np.eye(len(NAMES)), strict=True)))
+    return predicted(ir.from_proto(graph.model), graph.feed, units)
+
+
+def seconds(graphs):
+    """The thread's time for each, in turns. A first run warms the caches."""
+    sessions = [harness.session(graph.model.SerializeToString()) for graph in graphs]
+    times = np.zeros((ROUNDS, len(graphs)))
+    for turn, index in np.ndindex(times.shape):
+        session, feed = sessions[index], graphs[index].feed
+        session.run(None, feed)
+        start = time.thread_time()
+        session.run(None, feed)
+        times[turn, index] = time.thread_time() - start
+    return np.quantile(times, 0.25, axis=0)
+
+
+def fit(work, times):
+    """The seconds for each kind of work with the least relative error, and each graph's error."""
+    relative = np.column_stack([work, np.ones(len(times))]) / times[:, None]  # with the call's own
+    norms = np.linalg.norm(relative, axis=0)
+    found = nnls(relative / norms, np.ones(len(times)))[0] / norms
+    return dict(zip(NAMES, found, strict=False)), relative @ found - 1
 
 
 if __name__ == "__main__":
     harness.print_setting()
-    cpu = TARGETS["cpu"]
-    product, rows = model("m = MatMul(x, w) y = Add(m, s)", [1, ROWS, WIDTH], (WIDTH, WIDTH))
-    matmul = times(product, rows, dynamic={}, static={"data": [rows], "ranges": "static"})
-    padded = "Conv<pads = [1, 1, 1, 1]>"
-    layers, image = model(
-        f"c = {padded}(x, w) y = {padded}(c, v)", [1, 128, 28, 28], (128, 128, 3, 3)
-    )
-    conv = times(layers, image, static={"data": [image]})
-    twice, _ = model("a = Mul(x, s) y = Mul(a, s)", [1, ROWS, WIDTH], (1,))
-    once, _ = model("y = Mul(x, s)", [1, ROWS, WIDTH], (1,))
-    passes = harness.latencies_ms(
-        {1: once.SerializeToString(), 2: twice.SerializeToString()}, rows, 500
-    )
-    figures = [
-        (
-            "MatMul, dynamic",
-            cpu.costs["MatMul", Kernel.DYNAMIC_INT8],
-            matmul["dynamic"] / matmul["float"],
-        ),
-        (
-            "MatMul, static",
-            cpu.costs["MatMul", Kernel.STATIC_INT8],
-            matmul["static"] / matmul["float"],
-        ),
-        ("Conv, static", cpu.costs["Conv", Kernel.STATIC_INT8], conv["static"] / conv["float"]),
-        (
-            "a pass over one element",
-            cpu.element_costs.scale,
-            (passes[2] - passes[1]) / matmul["float"] * WIDTH,
-        ),
-    ]
-    harness.print_table(["cost", "table", "measured"], [[n, t, f"{m:.2f}"] for n, t, m in figures])
+    table = WITH_VNNI if harness.has_vnni() else WITHOUT_VNNI
+    block = 16 if "avx512f" in harness.cpu_features() else 8
+    graphs = cost_graphs.all_graphs()
+    found, errors = fit(np.array([amounts(graph, block) for graph in graphs]), seconds(graphs))
+    unit = found["multiply_add"]
+    print(f"{len(graphs)} graphs. A float multiply-add takes {unit * 1e12:.1f} ps.\n")
+    rows = [[name, f"{getattr(table, name):g}", f"{found[name] / unit:.3g}"] for name in NAMES]
+    harness.print_table(["cost", "table", "fitted"], rows)
+    by_kind = defaultdict(list)
+    for graph, error in zip(graphs, errors, strict=True):
+        by_kind[graph.kind].append(abs(error))
+    rows = [[kind, len(x), f"{np.median(x):.0%}", f"{max(x):.0%}"] for kind, x in by_kind.items()]
+    harness.print_table(["kind", "graphs", "median error", "worst"], rows)

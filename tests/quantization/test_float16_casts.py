@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from qwright.quantization.mixed_precision.min_cut import NEVER, Network
+from qwright.quantization.allocation.min_cut import NEVER, Network
 from tests.quantization.halves import assert_close, model_of, why
 from tests.support import operators, parse
 

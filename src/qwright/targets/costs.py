@@ -15,11 +15,59 @@ class Kernel(enum.StrEnum):
     BLOCKED_TABLE = "blocked-table"
 
 
-@dataclass(frozen=True)
-class ElementCosts:
-    """The time of a pass over one element of a tensor, in float multiply-adds of a MatMul."""
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """The time of each kind of work on one kind of processor, in multiply-adds of a float MatMul.
 
-    scale: float = 12
-    find_range: float = 6
-    read_weight: float = 16  # which is all that a product of one row waits for
-    leave_codes: float = 160  # between codes and float, with a convolution's change of layout
+    `quantization/timing/` counts the work, and `benchmarks/costs.py` fits these to a machine.
+    """
+
+    channel_block: int  # the channels that a float convolution computes together (NCHWc)
+
+    node: float  # to start any kernel
+    multiply_add: float = 1
+    weight: float  # to read one, which is all that a product of one row waits for
+    output: float
+    packing: float  # of an element of a right operand that is not constant
+
+    integer_node: float
+    integer_multiply_add: float
+    integer_weight: float
+    integer_output: float
+
+    blocked_multiply_add: float  # in MatMulNBits
+    blocked_byte: float  # of its weight
+    block: float  # to scale one block's sum
+
+    conv_multiply_add: float
+    conv_weight: float
+    conv_output: float
+    narrow_multiply_add: float  # with fewer input channels than a block
+    depthwise_multiply_add: float
+    unfolding: float  # to copy an element into a matrix of windows (im2col)
+
+    integer_conv_multiply_add: float
+    integer_conv_output: float
+    integer_tap: float  # for each output and place in the window
+    integer_depthwise_multiply_add: float
+    unaligned_depthwise_multiply_add: float  # with channels that fill no whole vectors
+    integer_unfolding: float  # to copy the channels of one place in a window
+    integer_group: float  # for each group and row
+
+    recurrent_multiply_add: float
+    integer_recurrent_multiply_add: float
+    integer_step: float  # of an LSTM, which quantizes its state each time
+    gate: float
+
+    # For each element of a tensor.
+    elementwise: float
+    integer_elementwise: float
+    transcendental: float
+    normalization: float
+    softmax: float
+    find_range: float
+    quantize: float
+    dequantize: float
+    transpose: float
+    byte_transpose: float  # to or from the NHWC of integer convolutions
+    reorder: float  # to or from the NCHWc of float ones

@@ -16,15 +16,15 @@ from qwright.targets.rows import (
     when,
 )
 from qwright.targets.target import Target
+from qwright.targets.x86 import WITH_VNNI, WITHOUT_VNNI
 
-# Between x86 with VNNI and x86 without. `benchmarks/costs.py` measures them on the machine at hand.
-_COSTS = {
-    ("MatMul", Kernel.DYNAMIC_INT8): 0.45,
-    ("MatMul", Kernel.STATIC_INT8): 0.45,
-    ("Conv", Kernel.STATIC_INT8): 0.45,
-    ("Gather", Kernel.INT8_TABLE): 1.0,
-    ("MatMul", Kernel.BLOCKED): 0.8,
-    ("Gather", Kernel.BLOCKED_TABLE): 1.0,
+_KERNELS = {
+    ("MatMul", Kernel.DYNAMIC_INT8),
+    ("MatMul", Kernel.STATIC_INT8),
+    ("Conv", Kernel.STATIC_INT8),
+    ("Gather", Kernel.INT8_TABLE),
+    ("MatMul", Kernel.BLOCKED),
+    ("Gather", Kernel.BLOCKED_TABLE),
 }
 
 _UNIT = matches("unit").among(True)
@@ -87,7 +87,8 @@ _OPERATORS = {
 ONNX = Target(
     "onnx",
     "onnx 1.24",
-    _COSTS,
+    _KERNELS,
+    (WITHOUT_VNNI, WITH_VNNI),
     weight_pair_limit=128,
     halves=("fp16", "bf16"),
     limits=(_misscaled_bias(Effect.RISKY),),
@@ -96,7 +97,9 @@ ONNX = Target(
 CPU = Target(
     "cpu",
     "onnxruntime 1.32",
-    _COSTS | {("Attention", Kernel.DYNAMIC_INT8): 0.45, ("LSTM", Kernel.DYNAMIC_INT8): 0.55},
+    _KERNELS | {("Attention", Kernel.DYNAMIC_INT8), ("LSTM", Kernel.DYNAMIC_INT8)},
+    (WITHOUT_VNNI, WITH_VNNI),
+    trusts_costs=True,
     wants_unsigned_activations=True,
     wants_node_units=True,
     weight_pair_limit=128,

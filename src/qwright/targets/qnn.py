@@ -189,11 +189,11 @@ _OUTSIDE_UNITS: dict[str, Row] = {
 QNN = Target(
     "qnn",
     "onnxruntime-qnn 2.7",
-    # Not measured, since the simulator keeps no time. They only say which schemes it runs.
+    # It has no costs, since the simulator keeps no time.
     {
-        ("MatMul", Kernel.STATIC_INT8): 0.45,
-        ("Conv", Kernel.STATIC_INT8): 0.45,
-        ("Gather", Kernel.INT8_TABLE): 1.0,
+        ("MatMul", Kernel.STATIC_INT8),
+        ("Conv", Kernel.STATIC_INT8),
+        ("Gather", Kernel.INT8_TABLE),
     },
     wants_node_units=True,
     operators=_ELEMENTWISE | _LAYERS | _POOLS_AND_REDUCTIONS | _MOVES | _OUTSIDE_UNITS,

@@ -1,9 +1,9 @@
 """`Target`: all that the planner, the rules and the checker know of one place to run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from qwright.targets.costs import ElementCosts, Kernel
+from qwright.targets.costs import Costs, Kernel
 from qwright.targets.rows import Limit, Row
 
 
@@ -11,9 +11,11 @@ from qwright.targets.rows import Limit, Row
 class Target:
     name: str
     checked_against: str
-    # The time that an operator takes with each kernel that runs, as a share of its time in float.
-    costs: Mapping[tuple[str, Kernel], float]
-    element_costs: ElementCosts = field(default_factory=ElementCosts)
+    kernels: Collection[tuple[str, Kernel]]  # that it runs, by operator
+    # For each kind of processor that it may have. Without any, no kernel is faster than another.
+    costs: Sequence[Costs] = ()
+    # The costs are its own runtime's, so a kernel that they find slower than float is left out.
+    trusts_costs: bool = False
     # Integer kernels take uint8 activations; int8 ones leave an operator in float.
     wants_unsigned_activations: bool = False
     # A node is only fused with DQ nodes that nothing else reads.
@@ -56,8 +58,8 @@ class Target:
     # GatherBlockQuantized refuses 4-bit zero points that end in the middle of a byte.
     wants_whole_zero_point_bytes: bool = False
 
-    def runs_faster(self, operator: str, kernel: Kernel) -> bool:
-        return self.costs.get((operator, kernel), float("inf")) <= 1
+    def runs(self, operator: str, kernel: Kernel) -> bool:
+        return (operator, kernel) in self.kernels
 
     def takes(self, operator: str, dtype: str) -> bool:
         """Whether it runs the operator on plain tensors of this type."""

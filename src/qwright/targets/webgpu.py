@@ -87,10 +87,10 @@ class BrowserTarget(Target):
 WEBGPU = BrowserTarget(
     "webgpu",
     "onnxruntime-ep-webgpu 0.4",
-    # Not measured, since a software adapter's times mean nothing. They only say what it runs.
+    # It has no costs, since a software adapter's times mean nothing.
     {
-        ("MatMul", Kernel.BLOCKED): 1.0,
-        ("Gather", Kernel.BLOCKED_TABLE): 1.0,
+        ("MatMul", Kernel.BLOCKED),
+        ("Gather", Kernel.BLOCKED_TABLE),
     },
     has_block_kernels=True,
     accuracy_level=0,

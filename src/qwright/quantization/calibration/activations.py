@@ -1,7 +1,7 @@
 """The tensors that get quantized: each product's input, and the tensors between convolutions."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -89,9 +89,7 @@ def clamped_output(node: ir.Node) -> ir.Value:
     return (NodeUnit.around(node).clamps or [node])[-1].outputs[0]
 
 
-def images_between(
-    graph: ir.Graph, layers: Sequence[Layer], in_float: Collection[ir.Value] = ()
-) -> list[Activation]:
+def images_between(graph: ir.Graph, layers: Sequence[Layer]) -> list[Activation]:
     """Return the tensors that these convolutions read or write, or that lie between two of them."""
     convolutions = {layer.node: layer for layer in layers}
     writers: dict[ir.Value, ir.Node] = {}
@@ -100,8 +98,8 @@ def images_between(
         is_integer = node in convolutions or (
             joins and all(v in writers and v.graph is node.graph for v in node.inputs)
         )
-        if is_integer and (output := clamped_output(node)) not in in_float:
-            writers[output] = node
+        if is_integer:
+            writers[clamped_output(node)] = node
     found: dict[ir.Value, Activation] = {}
     for value, node in reversed(writers.items()):
         if node not in convolutions and value not in found:

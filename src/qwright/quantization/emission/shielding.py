@@ -1,8 +1,9 @@
 """Keep ONNX Runtime's optimizer from undoing a plan, with edits that change no value."""
 
+import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import operator, producer, required
+from qwright.graph.operators import DQ, operator, producer, required
 from qwright.graph.units import NodeUnit
 from qwright.graph.walk import all_nodes
 from qwright.rewrite.editor import Editor
@@ -11,6 +12,7 @@ from qwright.rewrite.editor import Editor
 def shield(edit: Editor) -> None:
     for node in list(all_nodes(edit.model)):
         if operator(node) == "Add":
+            _transpose_before_dequantizing(node, edit)
             _keep_product_in_integers(node, edit)
         else:
             keep_in_float(node, edit)
@@ -23,6 +25,20 @@ def keep_in_float(node: ir.Node, edit: Editor) -> None:
         unit, given = NodeUnit.around(node), required(node)
         if unit.inputs[0] and unit.output and not unit.inputs[1]:
             edit.set_input(node, 0, edit.op(node, "Max", given, given))
+
+
+def _transpose_before_dequantizing(add: ir.Node, edit: Editor) -> None:
+    """Keep the runtime from moving the Transpose out of NHWC down to a float residual sum.
+
+    It would transpose floats there, and then quantize and dequantize them once more.
+    """
+    if not edit.target.trusts_costs:
+        return
+    for index, (value, other) in enumerate(zip(add.inputs, add.inputs[::-1], strict=True)):
+        is_residual = producer(value, DQ) and producer(other, "Conv", "Add", "Relu")
+        if value and is_residual and edit.shapes[value].rank == 4:
+            same = edit.constant(add, np.zeros(4, np.int64), "shape")
+            edit.set_input(add, index, edit.op(add, "Reshape", value, same))
 
 
 def _keep_product_in_integers(add: ir.Node, edit: Editor) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
-from qwright.quantization.calibration.activations import Activation, clamped_output, images_between
+from qwright.quantization.calibration.activations import Activation, clamped_output
 from qwright.quantization.calibration.candidates import best
 from qwright.quantization.layerwise.eligibility import UNOBSERVED
 from qwright.quantization.layerwise.evidence import Evidence
@@ -44,19 +44,32 @@ def quantized_outputs(plan: Plan, evidence: Evidence) -> dict[ir.Node, QuantPara
     """Return the scale and zero point of each node whose output is quantized.
 
     A sum that only float convolutions read is not quantized for the sake of the next sum alone.
+    One that is computed in float is, if integer convolutions read it, so that a residual chain
+    goes on in integers.
     """
-    if evidence.calibration is None:
-        return {}
-    integer = {c.node: c.layer for c in plan.converted() if c.layer.window and c.input_params}
+    integer = {c.node for c in plan.converted() if c.layer.window and c.input_params}
     params = _image_params(evidence)
-    in_float = {
-        image.value
-        for image in evidence.images
-        if image.value not in params or (image.readers and integer.keys().isdisjoint(around(image)))
-    }
-    images = images_between(evidence.calibration.model.graph, list(integer.values()), in_float)
-    written = (image.value for image in images if image.writer is not None)
-    return {node: params[value] for value in written if (node := value.producer())}
+    images = {x.writer: x for x in evidence.images if x.writer and x.value in params}
+
+    def is_read(image: Activation) -> bool:
+        return not integer.isdisjoint(image.value.consumers())
+
+    possible: set[ir.Value | None] = set()
+    connectors: set[ir.Node] = set()  # that could compute in integers
+    for node, image in images.items():  # in the graph's order
+        is_wanted = not image.readers or not integer.isdisjoint(around(image))
+        if node.op_type != "Conv" and is_wanted and possible.issuperset(node.inputs):
+            connectors.add(node)
+        if node in integer or node in connectors or is_read(image):
+            possible.add(image.value)
+    found: dict[ir.Node, QuantParams] = {}
+    for node, image in reversed(images.items()):
+        is_joined = not connectors.isdisjoint(image.value.consumers())
+        if node in integer or is_joined or (node in connectors and is_read(image)):
+            found[image.value.producer() or node] = params[image.value]
+        else:
+            connectors.discard(node)
+    return found
 
 
 def around(image: Activation) -> list[ir.Node]:

@@ -56,9 +56,7 @@ def first_plan(model: ir.Model, settings: Settings) -> Plan:
 def kernels_for(layer: Layer, settings: Settings) -> set[Kernel]:
     """Return the kernels that the layer's spec can emit and that the target runs."""
     spec, target = layer.spec, settings.target
-    found = {
-        kernel for kernel in layer.weight.kernels if target.runs_faster(spec.priced_as, kernel)
-    }
+    found = {kernel for kernel in layer.weight.kernels if target.runs(spec.priced_as, kernel)}
     if isinstance(spec, Product) or layer.matrix.dtype == ir.DataType.FLOAT:
         return found
     return found.intersection(_TABLES)
@@ -119,7 +117,7 @@ def _refusal(layer: Layer, settings: Settings) -> str | None:
         )
     if is_overridable(layer.stored):
         return OVERRIDABLE
-    if settings.blocks and not target.runs_faster("MatMul", Kernel.BLOCKED):
+    if settings.blocks and not target.runs("MatMul", Kernel.BLOCKED):
         return f"the {target.name} target has no form of {operator(layer.node)} for blocked weights"
     if layer.matrix.dtype not in FLOAT_TYPES:
         return f"its weight is {tensor.dtype.numpy().name}"

@@ -70,6 +70,13 @@ class Evidence:
     def is_measured(self) -> bool:
         return bool(self.candidates or self.weight_loss)
 
+    def has_rows(self, layer: Layer) -> bool:
+        return bool(self._rows.get(layer))
+
+    def rows(self, layer: Layer) -> float:
+        """Return how many rows a layer multiplied on all the samples, or else the usual number."""
+        return self._rows.get(layer) or self.usual_rows or _USUAL_ROWS
+
     def multiply_adds(self, layer: Layer) -> float:
         """Return a layer's work on all the samples. A lookup has none."""
         is_lookup = Kernel.INT8_TABLE in layer.weight.kernels

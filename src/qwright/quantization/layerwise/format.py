@@ -16,14 +16,17 @@ from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.emission.shielding import shield
 from qwright.quantization.layers import Layer
 from qwright.quantization.layerwise import convolutions
+from qwright.quantization.layerwise.durations import Durations
 from qwright.quantization.layerwise.eligibility import NEEDS_DATA, UNOBSERVED, first_plan
 from qwright.quantization.layerwise.evidence import Evidence
 from qwright.quantization.layerwise.offers import (
     Group,
     groups_of,
+    has_kernel,
     options_for,
     with_float_arithmetic,
 )
+from qwright.quantization.layerwise.paying import DOES_NOT_PAY, must_pay, not_paying, pays
 from qwright.quantization.layerwise.pricing import Prices, likely_sensitive
 from qwright.quantization.layerwise.transfer import transferred
 from qwright.quantization.leftovers import weights_left_float
@@ -34,6 +37,7 @@ from qwright.quantization.quantizer import Emitted, SearchContext
 from qwright.quantization.rounding import Rounder
 from qwright.quantization.samples import Samples
 from qwright.quantization.settings import PROBING, Settings
+from qwright.quantization.timing.sizes import Sizes
 from qwright.rewrite.editor import Editor
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.joining import ENCODER
@@ -64,11 +68,23 @@ class Layerwise:
         self._evidence = evidence = Evidence(plan, settings, calibration)
         self._rounder = Rounder(settings, self._cache, evidence.hessians)
         plan = convolutions.with_ranges(plan, evidence)
-        prices = Prices(plan, evidence, settings)
-        self._options = {
-            group[0].layer: _cheapest_first(options_for(group, evidence, settings), prices)
+        sizes = Sizes.planned(model, samples, settings.latency_at)
+        self._durations = Durations(plan, model, sizes, evidence, settings)
+        self._must_pay = must_pay(self._durations, settings)
+        self._options: dict[Hashable, list[Group]] = {
+            group[0].layer: self._cheapest_first(options_for(group, evidence, settings))
             for group in groups_of(plan)
         }
+        # Without data, these have a way to a higher precision. It is float if blocks do not pay.
+        self._with_blocks = {
+            choice.layer
+            for own in self._options.values()
+            for option in own
+            for choice in option
+            if choice.scheme.blocks
+        }
+        if self._must_pay:
+            self._keep_what_pays()
         self.plan = plan.with_choices(c for own in self._options.values() for c in own[0])
         evidence.follow(self.plan)
         evidence.measure_inputs(settings.effort)
@@ -79,16 +95,17 @@ class Layerwise:
         if search is not None:
             with search.measuring():
                 self._measure_the_rest(search.samples)
-        prices = Prices(self.plan, self._evidence, self._settings)
+        favours = bool(self._settings.target.costs) and not self._must_pay
+        prices = Prices(self.plan, self._evidence, self._durations, favours_kernels=favours)
         offers: dict[Hashable, list[Offer]] = {
             unit: list(map(prices.offer, own)) for unit, own in self._options.items()
         }
         units = {choice.node: unit for unit, own in self._options.items() for choice in own[0]}
         alternatives = self._alternatives(prices) if search else {}
-        return Ranking(offers, list(prices.links(units, one_by_one=search is None)), alternatives)
+        return Ranking(offers, list(prices.links(units)), alternatives)
 
     def default_budgets(self, ranking: Ranking, goal: Goal) -> Sequence[Budget]:
-        evidence, plan, target = self._evidence, self.plan, self._settings.target
+        evidence, plan = self._evidence, self.plan
         quantized = Budget("size", least_gain=_LEAST_GAIN, allows=lambda x: not x.is_float)
         if self._settings.blocks:
             suspects = likely_sensitive(plan)
@@ -101,14 +118,17 @@ class Layerwise:
             # Under --max-size the search spends all that there is.
             return [] if goal.max_bytes else [replace(quantized, nbytes=room, enough=enough)]
         if not self._settings.has_data:
-            return [replace(quantized, prefer="speed", enough=_TOLERABLE, allows=_beats_float)]
+            return [
+                replace(quantized, prefer="speed", enough=_TOLERABLE, allows=self._is_for_outliers)
+            ]
         fastest = sum(own[0].time for own in ranking.offers.values())
         # Smoothing is always within reach, though beside a tiny layer it costs more than its share.
-        passes = sum(x.statistics.elements for x in evidence.products) * target.element_costs.scale
+        passes = sum(map(_cost_of_smoothing, ranking.offers.values()))
         slack = max(_SLACK * fastest, passes * (1 + 1e-6))
         return [replace(quantized, prefer="speed", time=slack, counts_savings=False)]
 
     def emit(self, plan: Plan, copy: ModelCopy) -> Emitted:
+        plan = self._paying(plan)
         weights = self._rounder.round(plan.converted(), copy)
         outputs = convolutions.quantized_outputs(plan, self._evidence)
         return self._emit(
@@ -120,7 +140,7 @@ class Layerwise:
 
         A weight that several graphs hold is rounded once, and so is the same in each.
         """
-        is_encoder = bool(prefix)
+        plan, is_encoder = self._paying(plan), bool(prefix)
         leading = [c for c in plan.choices if c.layer.name.startswith(ENCODER) == is_encoder]
         own, weights = transferred(leading, self._rounder.round(plan.converted()), own)
         rest = [
@@ -148,6 +168,44 @@ class Layerwise:
         if not self._settings.blocks:
             shield(edit)
         return emitted
+
+    def _cheapest_first(self, options: list[Group]) -> list[Group]:
+        """Move the fastest of the integer options to the front."""
+        integer = [x for x in options if any(choice.is_integer_product for choice in x)]
+        first = min(integer or options[:1], key=lambda x: sum(map(self._durations.of, x)))
+        return sorted(options, key=lambda option: option is not first)
+
+    def _keep_what_pays(self) -> None:
+        """Take away the options that are slower than float arithmetic."""
+        durations, settings = self._durations, self._settings
+        slow = not_paying({u: own[0] for u, own in self._options.items()}, durations, settings)
+        for unit, (first, *others) in self._options.items():
+            if unit in slow:
+                self._options[unit] = [with_float_arithmetic(first, DOES_NOT_PAY), others[-1]]
+            else:
+                paying = (x for x in others if not has_kernel(x) or pays(x, durations, settings))
+                self._options[unit] = [first, *paying]
+
+    def _paying(self, plan: Plan) -> Plan:
+        """Return a plan without the kernels that stopped paying as their neighbours left."""
+        if not self._must_pay:
+            return plan
+        chosen = {choice.layer: choice for choice in plan.choices}
+        groups = {u: [chosen[c.layer] for c in own[0]] for u, own in self._options.items()}
+        slow = not_paying(groups, self._durations, self._settings)
+        return plan.with_choices(
+            choice
+            for unit in slow
+            for choice in with_float_arithmetic(self._options[unit][0], DOES_NOT_PAY)
+        )
+
+    def _is_for_outliers(self, offer: Offer) -> bool:
+        """Return whether an offer keeps a kernel, or stands in for blocks that do not pay."""
+        if offer.is_float or has_kernel(offer.choices):
+            return not offer.is_float
+        first = offer.choices[0].layer
+        has_blocks = any(c.scheme.blocks for option in self._options[first] for c in option)
+        return first in self._with_blocks and not has_blocks
 
     def _can_afford_probes(self, samples: Samples) -> bool:
         rows = self._evidence.usual_rows / len(samples.feeds) * len(self._options)
@@ -183,12 +241,12 @@ class Layerwise:
         return {n: {u: prices.offer(x) for u, x in own.items()} for n, own in plans.items() if own}
 
 
-def _cheapest_first(options: list[Group], prices: Prices) -> list[Group]:
-    """Move the fastest of the integer options to the front."""
-    integer = [x for x in options if any(choice.is_integer_product for choice in x)]
-    first = min(integer or options[:1], key=lambda option: prices.offer(option).time)
-    return sorted(options, key=lambda option: option is not first)
+def _cost_of_smoothing(offers: Sequence[Offer]) -> float:
+    """Return the most time that a unit's smoothing, centring or dynamic range can add."""
 
+    def kernels(offer: Offer) -> set[Kernel]:
+        return {c.scheme.kernel for c in offer.choices if c.is_integer_product}
 
-def _beats_float(offer: Offer) -> bool:
-    return not (offer.is_float or any(c.scheme.kernel is Kernel.FLOAT for c in offer.choices))
+    first = offers[0]
+    alike = (x for x in offers if set() < kernels(x) <= {Kernel.DYNAMIC_INT8, *kernels(first)})
+    return max((offer.time - first.time for offer in alike), default=0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from qwright.quantization.calibration.candidates import Candidate
 from qwright.quantization.layerwise.eligibility import UNOBSERVED, kernels_for
 from qwright.quantization.layerwise.evidence import Evidence
-from qwright.quantization.plan import Choice, Plan
+from qwright.quantization.plan import FLOAT_ARITHMETIC_FOR_THE_GOAL, Choice, Plan
 from qwright.quantization.schemes import Scheme, fast_8_bit_blocks
 from qwright.quantization.settings import Settings
 from qwright.targets import Kernel
@@ -59,8 +59,14 @@ def may_use_8_bit_blocks(plan: Plan, settings: Settings) -> bool:
     return settings.mixes_in_blocks and any(fast_8_bit_blocks(x.inner_size) for x in integer)
 
 
-def with_float_arithmetic(group: Group) -> list[Choice]:
-    return [c.with_float_arithmetic() if c.is_integer_product else c for c in group]
+def has_kernel(group: Group) -> bool:
+    """Return whether any of its layers multiplies with something other than float."""
+    blocked = (c.scheme.kernel is Kernel.BLOCKED and not c.refusal for c in group)
+    return any(blocked) or any(choice.is_integer_product for choice in group)
+
+
+def with_float_arithmetic(group: Group, why: str = FLOAT_ARITHMETIC_FOR_THE_GOAL) -> list[Choice]:
+    return [c.with_float_arithmetic(why) if c.is_integer_product else c for c in group]
 
 
 def centred(choice: Choice, evidence: Evidence) -> Choice:

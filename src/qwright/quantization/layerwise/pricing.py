@@ -1,11 +1,11 @@
 """Predict the loss and the time of each way to run a group of layers.
 
-Time is in float multiply-adds, over all the samples that were observed.
+Time is that of one run, in float multiply-adds, averaged over the target's processors.
 """
 
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -14,22 +14,27 @@ from qwright.quantization.calibration.activations import Activation
 from qwright.quantization.calibration.candidates import Candidate, best
 from qwright.quantization.layers import Layer
 from qwright.quantization.layerwise.convolutions import around
+from qwright.quantization.layerwise.durations import Durations
 from qwright.quantization.layerwise.evidence import Evidence
-from qwright.quantization.layerwise.offers import Group
+from qwright.quantization.layerwise.offers import Group, has_kernel
 from qwright.quantization.plan import Choice, Plan
-from qwright.quantization.settings import Settings
-from qwright.runtime.joining import ENCODER
 from qwright.targets import Kernel
 
 _UNREMARKABLE = 1e-6  # the loss of a weight that nothing speaks against, beside 1 for a suspect
+_FAVOUR = 2  # times its time with the kernel
 _SMALL_TABLE, _FEW_WITHOUT_KERNEL = 0.02, 0.1  # of all the weights
 
 
 class Prices:
-    def __init__(self, plan: Plan, evidence: Evidence, settings: Settings) -> None:
-        self._evidence, self._target = evidence, settings.target
-        self._decodes = settings.decodes
+    """With `favours_kernels`, they were asked for, and no step to float may look like a saving."""
+
+    def __init__(
+        self, plan: Plan, evidence: Evidence, durations: Durations, *, favours_kernels: bool
+    ) -> None:
+        self._evidence, self._durations = evidence, durations
         self._first = {choice.layer: choice.scheme for choice in plan.converted()}
+        favoured = (c for c in plan.choices if favours_kernels and has_kernel([c]))
+        self._least_in_float = {c.layer: _FAVOUR * durations.of(c) for c in favoured}
         self._suspects = set() if evidence.is_measured else likely_sensitive(plan)
         known = list(evidence.weight_loss.values()) or [
             evidence.sensitivity[activation] * min(candidate.error for candidate in own)
@@ -54,42 +59,22 @@ class Prices:
             is_coarse=any(c.layer.window and c.is_integer_product for c in group),
         )
 
-    def links(self, units: Mapping[ir.Node, Hashable], *, one_by_one: bool) -> Iterator[Link]:
-        """Yield the tensors between convolutions. `units` has each convolution's.
+    def links(self, units: Mapping[ir.Node, Hashable]) -> Iterator[Link]:
+        """Yield the tensors between convolutions. `units` has each convolution's."""
+        evidence, durations = self._evidence, self._durations
 
-        If they leave integers `one_by_one`, each pays for the residual chain that it breaks.
-        A search takes many of a chain together, and would pay for it many times.
-        """
-        evidence, leave = self._evidence, self._target.element_costs.leave_codes
-
-        def units_of(nodes: list[ir.Node]) -> list[Hashable]:
+        def units_of(nodes: Iterable[ir.Node]) -> list[Hashable]:
             return list(dict.fromkeys(units[node] for node in nodes))
 
-        written = {image.writer: image for image in evidence.images if image.writer}
-        convolutions = {layer.node for layer in evidence.convolutions}
-        joined: dict[Activation, list[Activation]] = {}  # what connectors make of each image
-        chain: dict[Activation, int] = {}  # how many of them follow one another
-        for image in reversed(evidence.images):
-            readers = (node for node in image.value.consumers() if node not in convolutions)
-            joined[image] = [written[node] for node in readers if node in written]
-            chain[image] = max((1 + chain.get(each, 0) for each in joined[image]), default=0)
         nearest: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)
         for image in evidence.images:  # in the graph's order
             source = image.writer.inputs[0] if image.writer else None
             nodes = nearest[image.value] = around(image) or nearest[source]
-            if not (nodes and image in evidence.candidates):
-                continue
-            error = best(evidence.candidates[image], Kernel.STATIC_INT8).input_error
-            yield Link(units_of(nodes), evidence.sensitivity[image] * error, 0)
-            # It is converted on its way into a sum too, if those who read the sum differ from it.
-            # Each later sum of that residual chain is then in float, between two conversions.
-            ends = [*around(image), *(node for each in joined[image] for node in around(each))]
-            breaks_chain = one_by_one and image.writer in convolutions
-            conversions = max(1, 2 * chain[image] - 1) if breaks_chain else 1
-            meets_float = image.writer is None or not written.keys() >= set(image.value.consumers())
-            if around(image):
-                time = conversions * image.statistics.elements * leave
-                yield Link(units_of(ends), 0, time, meets_float)
+            if nodes and image in evidence.candidates:
+                error = best(evidence.candidates[image], Kernel.STATIC_INT8).input_error
+                yield Link(units_of(nodes), evidence.sensitivity[image] * error, 0)
+        for edge in durations.edges:
+            yield Link(units_of(edge.nodes), 0, durations.mean(edge.time), edge.meets_float)
 
     def _candidate(self, choice: Choice, activation: Activation) -> Candidate:
         own = self._evidence.candidates[activation]
@@ -114,22 +99,8 @@ class Prices:
         return loss * (first.steps / choice.scheme.steps) ** 2 * (1 + choice.is_integer_product)
 
     def _time(self, choice: Choice) -> float:
-        layer, kernel, passes = choice.layer, choice.scheme.kernel, self._target.element_costs
-        work = self._evidence.multiply_adds(layer)
-        if self._decodes and not str(layer.input.name).startswith(ENCODER):
-            work *= passes.read_weight
-        if choice.refusal is not None or kernel is Kernel.FLOAT:
-            return work
-        time = work * self._target.costs[layer.spec.priced_as, kernel]
-        if (activation := self._evidence.inputs.get(layer)) is None or activation.is_image:
-            return time
-        elements = activation.statistics.elements / len(activation.readers)
-        time += elements * passes.scale * (choice.smoothing is not None)
-        if kernel is Kernel.STATIC_INT8:
-            # The runtime fuses a bias into a product with a dynamic range, but not a static one.
-            outputs = self._evidence.multiply_adds(layer) / layer.inner_size * _adds_bias(choice)
-            time += outputs * passes.scale - elements * passes.find_range
-        return time
+        least = 0 if has_kernel([choice]) else self._least_in_float.get(choice.layer, 0)
+        return max(self._durations.of(choice), least)
 
 
 def likely_sensitive(plan: Plan) -> set[Layer]:
@@ -154,8 +125,3 @@ def likely_sensitive(plan: Plan) -> set[Layer]:
     )
     found.update(plain if sum(layer.size for layer in plain) < _FEW_WITHOUT_KERNEL * total else ())
     return found
-
-
-def _adds_bias(choice: Choice) -> bool:
-    readers = choice.node.outputs[0].consumers()
-    return choice.layer.bias is not None or any(node.op_type == "Add" for node in readers)

@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import MOVES_DATA, attribute, operator
+from qwright.quantization.allocation.min_cut import NEVER, Network
 from qwright.quantization.masks import Masks, find_masks
 from qwright.quantization.mixed_precision.evidence import Magnitude, observed_hazards
 from qwright.quantization.mixed_precision.hazards import Hazards
 from qwright.quantization.mixed_precision.limits import Limits
-from qwright.quantization.mixed_precision.min_cut import NEVER, Network
 from qwright.quantization.mixed_precision.sums import LONG_SUM, long_sums
 from qwright.quantization.mixed_precision.wiring import FIXED, INTERFACE, Unit, Wiring
 from qwright.quantization.plan import FLOAT_FOR_THE_GOAL, KEPT, Choice, Plan

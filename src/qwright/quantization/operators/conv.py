@@ -7,10 +7,12 @@ import onnx_ir as ir
 from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, Q, attribute, operand, producer
 from qwright.quantization.emission.emitter import Emitter
-from qwright.quantization.layers import Weight
+from qwright.quantization.layers import Layer, Weight
 from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.quantization.rows import Rows, Window
+from qwright.quantization.timing.layers import Convolution, Work
+from qwright.quantization.timing.sizes import Sizes
 from qwright.rewrite.quantizers import add_quantizer
 from qwright.targets import Kernel
 
@@ -34,6 +36,9 @@ class Conv(OpSpec):
         rows = Rows((1,), Window(shape, tuple(strides), tuple(dilations), pads))
         has_kernel = bias is None or constant_tensor(bias) is not None
         yield Weight(1, (*range(2, 2 + rank), 1), (Kernel.STATIC_INT8,) * has_kernel, rows)
+
+    def work(self, layer: Layer, rows: float, sizes: Sizes) -> Work | None:
+        return Convolution.of(layer.node, layer.matrix.sizes(layer.order), rows)
 
     def emit(self, choices: Sequence[Choice], emitter: Emitter) -> Sequence[ir.Value]:
         (choice,), edit = choices, emitter.edit

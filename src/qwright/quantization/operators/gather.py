@@ -6,9 +6,11 @@ import onnx_ir as ir
 
 from qwright.graph.operators import attribute, required
 from qwright.quantization.emission.emitter import Emitter
-from qwright.quantization.layers import Weight
+from qwright.quantization.layers import Layer, Weight
 from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
+from qwright.quantization.timing.layers import Work
+from qwright.quantization.timing.sizes import Sizes
 from qwright.targets import Kernel
 
 
@@ -25,6 +27,9 @@ class Gather(OpSpec):
             kernels = (Kernel.INT8_TABLE, Kernel.BLOCKED_TABLE)[: 2 - axis] if rank == 2 else ()
             inner = tuple(other for other in range(rank) if other != axis)
             yield Weight(0, inner, kernels, rows_slot=None, gives_output=inner == (1,))
+
+    def work(self, layer: Layer, rows: float, sizes: Sizes) -> Work | None:
+        return None
 
     def emit(self, choices: Sequence[Choice], emitter: Emitter) -> Sequence[ir.Value]:
         (choice,) = choices

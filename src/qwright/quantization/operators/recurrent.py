@@ -7,10 +7,12 @@ import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, operand
 from qwright.quantization.emission.emitter import Emitter
-from qwright.quantization.layers import Weight
+from qwright.quantization.layers import Layer, Weight
 from qwright.quantization.operators.spec import LazyShapes, OpSpec
 from qwright.quantization.plan import Choice
 from qwright.quantization.rows import Rows
+from qwright.quantization.timing.layers import Recurrence, Work
+from qwright.quantization.timing.sizes import Sizes
 from qwright.targets import Kernel
 
 _LEAST_HIDDEN_SIZE = 128  # under which DynamicQuantizeLSTM is no faster than float
@@ -35,6 +37,14 @@ class Recurrent(OpSpec):
             yield Weight(1, (-1,), kernels, Rows())
         if 2 in stored:
             yield Weight(2, (-1,), kernels, Rows() if node.outputs[0].name else None, None)
+
+    def work(self, layer: Layer, rows: float, sizes: Sizes) -> Work | None:
+        if layer.node.op_type != "LSTM" or layer.weight.slot == 1 or len(layer.order) != 3:
+            return super().work(layer, rows, sizes)
+        directions, _, hidden = layer.matrix.sizes(layer.order)
+        given = sizes.shape(operand(layer.node, 0))
+        steps, batch = given[:2] if given and len(given) == 3 else (rows / directions, 1)
+        return Recurrence(steps * directions, batch, hidden)
 
     def emit(self, choices: Sequence[Choice], emitter: Emitter) -> Sequence[ir.Value]:
         node, edit = choices[0].node, emitter.edit

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 import onnx_ir as ir
 
 from qwright.quantization.layers import Layer, Weight
+from qwright.quantization.timing.layers import MatrixProduct, Work
+from qwright.quantization.timing.sizes import Sizes
 from qwright.rewrite.editor import Editor
 from qwright.shapes import Shapes
 from qwright.targets import Kernel
@@ -43,7 +45,7 @@ class OpSpec:
     """With `weights` alone, an operator gets narrow weights and float arithmetic in any format."""
 
     operators: ClassVar[tuple[str, ...]] = ()  # by `graph.operators.operator`'s names
-    priced_as: ClassVar[str] = "MatMul"  # its kernels' row in a target's table of costs
+    priced_as: ClassVar[str] = "MatMul"  # its name among a target's `kernels`
     bias_slot: ClassVar[int | None] = None
     is_fused: ClassVar[bool] = False  # so `unfuse` takes it apart first
 
@@ -55,6 +57,10 @@ class OpSpec:
     ) -> Iterator[Weight]:
         """Yield the node's weights. `stored` has the shape of each input that could be one."""
         return iter(())
+
+    def work(self, layer: Layer, rows: float, sizes: Sizes) -> Work | None:
+        """Return what a layer computes on this many rows, or None if that takes no time."""
+        return MatrixProduct(rows, *layer.matrix.shape)
 
     def emit(self, choices: Sequence["Choice"], emitter: "Emitter") -> Sequence[ir.Value]:
         """Return the node's outputs, computed by the kernel that all its layers have chosen."""

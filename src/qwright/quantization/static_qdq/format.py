@@ -34,6 +34,7 @@ from qwright.targets import Kernel
 
 _ENOUGH = 1e-3  # the loss that tensors at 8 bits may add to the default plan: 30 dB
 _PASS = 8  # the time for one element of a cheap node or a conversion, in multiply-adds
+_INT8_SHARE = 0.45  # of float's time. It is a guess, since no NPU was timed.
 _DECLINED = Scheme("static", Kernel.STATIC_INT8)
 
 
@@ -117,7 +118,7 @@ class StaticQdq:
     def _offer(self, option: Sequence[Choice], loss: float) -> Offer:
         (choice,), units = option, self._units
         node, bits = choice.node, 32 if choice.refusal else choice.scheme.activation_bits
-        share = min(self._settings.target.costs["MatMul", Kernel.STATIC_INT8] * bits / 8, 1)
+        share = min(_INT8_SHARE * bits / 8, 1)
         each = choice.layer.inner_size if choice.own_layer else _PASS
         time = share * each * sum(map(self._elements, units.results[node]))
         tensors = (constant_tensor(node.inputs[index]) for index in units.data_inputs(node))
