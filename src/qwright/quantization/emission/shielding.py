@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import DQ, operator, producer, required
+from qwright.graph.operators import DQ, Q, operator, producer, required
 from qwright.graph.units import NodeUnit
 from qwright.graph.walk import all_nodes
 from qwright.rewrite.editor import Editor
@@ -14,6 +14,8 @@ def shield(edit: Editor) -> None:
         if operator(node) == "Add":
             _transpose_before_dequantizing(node, edit)
             _keep_product_in_integers(node, edit)
+        elif operator(node) == Q:
+            _pool_before_quantizing(node, edit)
         else:
             keep_in_float(node, edit)
     edit.flush()
@@ -27,6 +29,14 @@ def keep_in_float(node: ir.Node, edit: Editor) -> None:
             edit.set_input(node, 0, edit.op(node, "Max", given, given))
 
 
+def _pool_before_quantizing(q: ir.Node, edit: Editor) -> None:
+    """Keep the runtime from moving a Q above a float MaxPool, whose uint8 kernel is far slower."""
+    given = required(q)
+    pool = producer(given, "MaxPool")
+    if edit.target.trusts_costs and pool and not producer(required(pool), DQ):
+        edit.set_input(q, 0, edit.op(q, "Max", given, given))
+
+
 def _transpose_before_dequantizing(add: ir.Node, edit: Editor) -> None:
     """Keep the runtime from moving the Transpose out of NHWC down to a float residual sum.
 
@@ -35,7 +45,7 @@ def _transpose_before_dequantizing(add: ir.Node, edit: Editor) -> None:
     if not edit.target.trusts_costs:
         return
     for index, (value, other) in enumerate(zip(add.inputs, add.inputs[::-1], strict=True)):
-        is_residual = producer(value, DQ) and producer(other, "Conv", "Add", "Relu")
+        is_residual = producer(value, DQ) and producer(other, "Conv", "Add", "Relu", "Clip")
         if value and is_residual and edit.shapes[value].rank == 4:
             same = edit.constant(add, np.zeros(4, np.int64), "shape")
             edit.set_input(add, index, edit.op(add, "Reshape", value, same))

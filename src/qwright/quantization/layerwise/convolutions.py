@@ -54,14 +54,18 @@ def quantized_outputs(plan: Plan, evidence: Evidence) -> dict[ir.Node, QuantPara
     def is_read(image: Activation) -> bool:
         return not integer.isdisjoint(image.value.consumers())
 
-    possible: set[ir.Value | None] = set()
+    written: set[ir.Value | None] = set()  # in integers
+    summable: set[ir.Value | None] = set()
     connectors: set[ir.Node] = set()  # that could compute in integers
     for node, image in images.items():  # in the graph's order
         is_wanted = not image.readers or not integer.isdisjoint(around(image))
-        if node.op_type != "Conv" and is_wanted and possible.issuperset(node.inputs):
+        given = summable if len(node.inputs) > 1 else written
+        if node.op_type != "Conv" and is_wanted and given.issuperset(node.inputs):
             connectors.add(node)
-        if node in integer or node in connectors or is_read(image):
-            possible.add(image.value)
+        if node in integer or node in connectors:
+            written.add(image.value)
+        if image.value in written or is_read(image):
+            summable.add(image.value)
     found: dict[ir.Node, QuantParams] = {}
     for node, image in reversed(images.items()):
         is_joined = not connectors.isdisjoint(image.value.consumers())
