@@ -63,8 +63,8 @@ WITH_VNNI = replace(
             if field.type is float
         },
     ),
-    integer_multiply_add=0.27,
-    integer_conv_multiply_add=0.27,
-    blocked_multiply_add=0.5,
-    block=38,
+    integer_multiply_add=0.31,
+    integer_conv_multiply_add=0.31,
+    blocked_multiply_add=0.55,
+    block=30,
 )
