@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx
 from onnx import helper
 
+from qwright.graph.operators import MASKED_BRANCH
 from qwright.graph.skeleton import Skeleton
 from qwright.graph.walk import proto_subgraphs
 
@@ -111,7 +112,7 @@ class Cut:
             kind = "" if node.domain else node.op_type
             if kind in _REPEATABLE and all(map(self._is_constant, proto_reads(node))):
                 self._stored[node.output[0]] = node
-            elif kind == "If" and self._opens_ifs and node.input[0] not in self._stored:
+            elif kind == "If" and self._opens(node):
                 for branch in node.attribute:
                     inner = (*guards, (node.input[0], branch.name == "then_branch"))
                     yield from self._flatten(branch.g, inner)
@@ -120,6 +121,10 @@ class Cut:
                             yield helper.make_node("Identity", [result.name], [name]), inner
             else:
                 yield node, guards
+
+    def _opens(self, choice: onnx.NodeProto) -> bool:
+        holds_layers = all(body.name != MASKED_BRANCH for body in proto_subgraphs(choice))
+        return self._opens_ifs and holds_layers and choice.input[0] not in self._stored
 
     def _is_constant(self, name: str) -> bool:
         return name in self._stored and (name not in self._inputs or self._proto.ir_version <= 3)

@@ -13,6 +13,10 @@ MICROSOFT = "com.microsoft"
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
+MULTI_HEAD_ATTENTION = f"{MICROSOFT}.MultiHeadAttention"
+# The names of the subgraphs in which qwright's rules choose how one attention runs.
+UNMASKED_BRANCH, MASKED_BRANCH = "qwright_unmasked_attention", "qwright_masked_attention"
+
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 MOVES_DATA = RESHAPES | {
     "DepthToSpace",

@@ -60,6 +60,13 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
             yield from reads(inner)
 
 
+def captured(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and what its subgraphs read from outside themselves."""
+    yield from (value for value in node.inputs if value is not None)
+    for subgraph in subgraphs(node):
+        yield from (v for inner in subgraph for v in captured(inner) if v.graph is not subgraph)
+
+
 def required_inputs(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if not value.is_initializer()]
 

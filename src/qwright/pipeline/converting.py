@@ -46,7 +46,7 @@ from qwright.report import (
     counted,
     progress,
 )
-from qwright.rewrite.driver import rewrite
+from qwright.rewrite.driver import History, rewrite
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import select
@@ -65,9 +65,6 @@ _AFTER = (
 )
 _BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
 _AFTER_HALVES = ("merge-casts", "remove-no-op")
-# ONNX Runtime would fuse a spelled-out norm with the Casts around it, into a mix of types that
-# has no shader. These rules get there first, from these opsets.
-_NORM_OPSETS = {"fuse-layer-norm": 17, "fuse-rms-norm": 23}
 _CAST_OPSET = 13  # for a model that has no standard operator yet
 _NO_FLOAT32 = "the model computes nothing in float32"
 _NO_LAYER = (
@@ -131,8 +128,8 @@ class Conversion:
 
     def quantizer(self, goal: Goal) -> Quantizer:
         """Observe the model, and make the default plan."""
-        if self.settings.target.wants_simple_graph:
-            self._simplify()
+        if not self.settings.is_static_qdq:  # whose rules wait for its opset
+            self._optimize()
         with _calibrating():
             if self.settings.is_static_qdq:
                 return Quantizer(self._static_qdq(), goal)
@@ -162,8 +159,7 @@ class Conversion:
     def follow(self, leader: Quantizer, upgrades: Upgrades, prefix: str) -> None:
         """Carry out a plan for a model that this one is a part of, under names with a `prefix`."""
         assert isinstance(leader.format, Layerwise)
-        if self.settings.target.wants_simple_graph:
-            self._simplify()
+        self._optimize()
         own = self._first_plan()
         self._finish_integers(
             leader.format.emit_in_part(leader.plan_with(upgrades), prefix, self.job.model, own)
@@ -233,8 +229,6 @@ class Conversion:
         plan, is_stale = first_plan(self.job.model, settings), False
         if plan.converted():
             is_stale = self._raise_opset(opset_needed(plan, settings), "the integer operators")
-        if self.samples and self._apply(self._named(_BEFORE)):
-            is_stale = True
         if is_stale:
             plan = first_plan(self.job.model, settings)
         if not plan.converted():
@@ -248,7 +242,7 @@ class Conversion:
         self._require_room(job.summary().bytes)
         self._inline_functions("since each call needs ranges of its own")
         self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")
-        self._apply(rules_for(settings.target))
+        self._apply(rules_for(settings.target, settings.allow, settings.skip))
         self._warn_of_unused_patterns((node, None) for node in all_nodes(job.model))
         edit = Editor(job.model, settings.target)
         masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
@@ -266,21 +260,40 @@ class Conversion:
         self._warn_of_unused_patterns((node, None) for node in all_nodes(job.model))
         if not self.changes:  # the draft, and the copy with which it is verified
             self._require_room(job.summary().bytes // (1 if self.verify else 2))
-        self._apply([rule for rule in select() if rule.name in _BEFORE_HALVES])
+        self._apply([x for x in select(skip=settings.skip) if x.name in _BEFORE_HALVES])
         Names(job.model)
         progress("Planning")
         feeds = self.samples.spread(_SIZED_SAMPLES[settings.effort]).feeds if self.samples else []
         samples = Samples(feeds, Judge(signature=job.signature))
         return MixedPrecision(job.model, settings, samples, job.scratch)
 
-    def _simplify(self) -> None:
-        """Apply the target's rules, at an opset in which the model's norms are one node each."""
-        rules, target = rules_for(self.settings.target), self.settings.target
+    def _optimize(self) -> None:
+        """Apply the rules of `optimize`, at a later opset if one that pays needs that."""
+        progress("Applying the rules")
+        settings, own = self.settings, opset_of(self.job.model)
+        history = self._rewrite()
+        if (wanted := history.opset_for([*settings.target.worth_an_opset, *settings.allow])) > own:
+            with contextlib.suppress(InputError):  # then the rule declines, and says why
+                self.job.model = with_opset(Skeleton.of(self.job.model).model(), wanted)
+                self.notes.append(
+                    f"The opset was raised from {own} to {wanted} for fused operators."
+                )
+                history = self._rewrite()
+        self.notes += history.offers
+        self.warnings += (
+            f"{x.rule} was allowed, but {x.reason}."
+            for x in history.declines()
+            if x.rule in settings.allow
+        )
+
+    def _rewrite(self) -> History:
+        settings, target = self.settings, self.settings.target
+        if settings.half is not None:  # the attention kernel is fast in float32 only
+            target = replace(target, has_attention_kernel=False, runs_any_shape=False)
+        rules = self._for_layers(rules_for(target, settings.allow, settings.skip))
         history = rewrite(self.job.model, rules, target)
         self.prepared += history.changes()
-        needed = max((_NORM_OPSETS.get(one.rule, 0) for one in history.declines()), default=0)
-        if self._raise_opset(needed, "fused norms"):
-            self._apply(rules)
+        return history
 
     def _require_room(self, nbytes: int) -> None:
         """Find a full disk, and data that does not fit, before the work starts."""
@@ -304,8 +317,11 @@ class Conversion:
         return bool(changes)
 
     def _named(self, names: Sequence[str]) -> list[Rule]:
+        return self._for_layers(x for x in select(skip=self.settings.skip) if x.name in names)
+
+    def _for_layers(self, rules: Iterable[Rule]) -> list[Rule]:
         folding = preparation.folding_rule(self.job.model, self.settings)
-        return [folding if x.name == folding.name else x for x in select() if x.name in names]
+        return [folding if x.name == folding.name else x for x in rules]
 
     def _inline_functions(self, why: str) -> None:
         if self.job.model.functions:

@@ -22,13 +22,19 @@ from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
 from qwright.report import InputError, InterfaceChange, progress
 from qwright.rewrite.driver import rewrite
+from qwright.rewrite.packing import SEQUENCE_LOOP_OPSET
 from qwright.rewrite.rule import Rule
 from qwright.rewrite.rules import select
 from qwright.runtime.data import DataLike, DataOptions
 from qwright.shapes.fixing import open_dims
 from qwright.targets import Target, target_named
 
-_FUSIONS = ("fuse-gelu", "fuse-layer-norm", "fuse-quantized-gelu", "fuse-quantized-layer-norm")
+_FUSIONS: tuple[str, ...] = (
+    "fuse-gelu",
+    "fuse-layer-norm",
+    "fuse-quantized-gelu",
+    "fuse-quantized-layer-norm",
+)
 _HAS_EVERY_FUSION = 20
 
 
@@ -47,16 +53,22 @@ def require_fixed_shapes(model: ir.Model, target: Target) -> None:
         )
 
 
-def _raise_opset_to_fuse(job: Job, rules: Sequence[Rule], target: Target) -> list[str]:
-    """A target that runs only units lacks some of the parts. Returns the report's notes."""
-    if not target.quantizes_every_tensor or (own := opset_of(job.model)) >= _HAS_EVERY_FUSION:
+def _raise_opset(job: Job, request: "_Request") -> list[str]:
+    """Raise it for the rules that the user or the target cannot do without. Returns notes.
+
+    A target that runs only units lacks some of the parts that exporters spell out.
+    """
+    target, own = request.target, opset_of(job.model)
+    tried = [rule for rule in request.rules if rule.name in _FUSIONS]
+    needed = _FUSIONS if target.quantizes_every_tensor and own < _HAS_EVERY_FUSION else ()
+    if not needed and own < SEQUENCE_LOOP_OPSET:
+        tried = list(request.rules)
+        needed = tuple(x.name for x in tried if x.builds_on and x.name in request.allowed)
+    if not needed or not (wanted := rewrite(job.load(), tried, target).opset_for(needed)):
         return []
-    trial = rewrite(job.load(), [rule for rule in rules if rule.name in _FUSIONS], target)
-    if not trial.wanted_opset:
-        return []
-    job.opset = trial.wanted_opset
+    job.opset = wanted
     job.model = job.load()
-    return [f"The opset was raised from {own} to {job.opset} for fused operators."]
+    return [f"The opset was raised from {own} to {wanted} for fused operators."]
 
 
 def optimize(
@@ -119,7 +131,7 @@ def _optimize_file(
     verify, deployment = request.verify, request.deployment
     with start(model, output, data, dim, opset, options=request.options) as job:
         require_fixed_shapes(job.model, chosen)
-        notes = _raise_opset_to_fuse(job, rules, chosen) if opset is None else []
+        notes = _raise_opset(job, request) if opset is None else []
         if verify:
             job.reference(optimized=False, inputs_for=job.model)
         progress("Applying the rules")
@@ -128,7 +140,7 @@ def _optimize_file(
         verdict = verify_stages(job, stages, draft) if verify else None
         report = job.report("optimize", chosen.name, draft, verdict, timed=deployment.is_timed)
         report.changes, report.declined = history.changes(), history.declines()
-        report.notes += notes
+        report.notes += [*notes, *history.offers]
         report.interface = [
             InterfaceChange(
                 edge.name,

@@ -57,6 +57,7 @@ def run_stages(job: Job, rules: Sequence[Rule], target: Target) -> tuple[list[St
         whole.boundaries += stage.history.boundaries
     for history in latest.values():
         whole.declined.update(history.declined)
+        whole.offers |= history.offers
     return stages, whole
 
 

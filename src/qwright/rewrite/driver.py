@@ -26,12 +26,17 @@ class History:
     declined: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
     boundaries: list[QuantBoundary] = field(default_factory=list)
     settled: bool = False
-    wanted_opset: int = 0  # the highest for lack of which a rule declined
+    wanted_opsets: dict[str, int] = field(default_factory=dict)  # for lack of which rules declined
+    offers: dict[str, None] = field(default_factory=dict)  # of rules that wait for --allow
 
     def promise(self) -> Fidelity:
         """The weakest promise of any rule that fired."""
         classes = {Fidelity.EXACT} | {rule.fidelity for rule in self.fired}
         return max(classes, key=list(Fidelity).index)
+
+    def opset_for(self, rules: Iterable[str]) -> int:
+        """The opset at which these rules would not have declined for an older one, or 0."""
+        return max((self.wanted_opsets.get(name, 0) for name in rules), default=0)
 
     def changes(self) -> list[Change]:
         counts = Counter((rule.name, rule.fidelity) for rule in self.fired)
@@ -65,6 +70,8 @@ class _Driver:
         self.history = History(boundaries=edit.boundaries)
         self._edit = edit
         self._limit = limit
+        self._waiting = [rule for rule in rules if rule.waits]
+        rules = [rule for rule in rules if not rule.waits]
         self._for_any = [rule for rule in rules if ANY_NODE in rule.roots]
         self._by_root = {
             root: [
@@ -76,9 +83,24 @@ class _Driver:
         }
 
     def sweep(self) -> None:
-        edit = self._edit
-        edit.refresh()
+        fired = self.history.fired
+        before = len(fired)
+        self._edit.refresh()
         self.history.declined.clear()
+        self.history.offers.clear()
+        self._work_off_queue()
+        for rule in self._waiting:
+            if len(fired) == before:
+                self._try_everywhere(rule)
+        self._edit.flush()
+
+    def _try_everywhere(self, rule: Rule) -> None:
+        for node in [node for node in all_nodes(self._edit.model) if operator(node) in rule.roots]:
+            if not self._edit.is_erased(node):
+                self._try([rule], node)
+
+    def _work_off_queue(self) -> None:
+        edit = self._edit
         for graph in all_graphs(edit.model):
             for value in list(graph.initializers.values()):
                 if value.is_initializer():
@@ -97,7 +119,6 @@ class _Driver:
                     queued.add(neighbour)
                     queue.append(neighbour)
             edit.touched.clear()
-        edit.flush()
 
     def _try(self, rules: Iterable[Rule], root: ir.Node | ir.Value) -> None:
         if len(self.history.fired) >= self._limit:
@@ -112,4 +133,7 @@ class _Driver:
             if declined is not None:
                 name = label(root) if isinstance(root, ir.Node) else str(root.name)
                 self.history.declined[rule.name, declined.reason].append(name)
-                self.history.wanted_opset = max(self.history.wanted_opset, declined.opset)
+                wanted = max(self.history.opset_for([rule.name]), declined.opset)
+                self.history.wanted_opsets[rule.name] = wanted
+                if declined.is_offer:
+                    self.history.offers[declined.reason] = None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -190,6 +190,47 @@ class Editor:
             self.replace(old, new)
         if not self.is_erased(node):  # the other branch holds a custom operator, which never runs
             self.erase(node)
+
+    def subgraph(
+        self,
+        near: ir.Node,
+        name: str,
+        inputs: Sequence[ir.Value],
+        fill: Callable[[ir.Node], Sequence[ir.Value]],
+    ) -> ir.Graph:
+        """A new body. `fill` adds nodes before the one it is given, and returns the outputs."""
+        end = ir.node("Identity", [], outputs=[ir.Value(name=near.outputs[0].name)], name="")
+        body = ir.Graph(inputs, [], nodes=[end], name=name)
+        self._positions[end] = self.position(near)
+        body.outputs.extend(fill(end))
+        body.remove(end)
+        return body
+
+    def sort(self, graph: ir.Graph) -> None:
+        """Put the nodes in order again, after edits that made some read what comes later."""
+        self.flush()
+        graph.sort()
+        self.__dict__.pop("_positions", None)
+
+    def resize(self, value: ir.Value, suffix: str) -> None:
+        """Note that a node now gives `value` in another shape."""
+        note_renaming(value)
+        value.name, value.shape = self._names.fresh(f"{value.name}_{suffix}"), None
+        self.shapes.forget(value)
+
+    def set_output_apart(self, value: ir.Value) -> ir.Node:
+        """Return an Identity of `value` that is the output in its place, once it is sorted."""
+        node = value.producer()
+        assert node is not None and node.graph is not None
+        copy, outputs = self.op(node, "Identity", value), node.graph.outputs
+        copy.name, value.name = value.name, copy.name
+        copy.type, copy.shape, copy.doc_string = value.type, value.shape, value.doc_string
+        copy.metadata_props.update(value.metadata_props)
+        for index in [index for index, output in enumerate(outputs) if output is value]:
+            outputs[index] = copy
+        identity = copy.producer()
+        assert identity is not None
+        return identity
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):

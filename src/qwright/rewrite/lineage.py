@@ -22,6 +22,10 @@ class Lineage:
         if computes(node):
             self._added[node] = original
 
+    def assists(self, node: ir.Node) -> None:
+        """Note that an added node takes the place of none, and so inherits nothing."""
+        self._added.pop(node, None)
+
     def may_go(self, node: ir.Node) -> None:
         """Note a node's names while it still has its inputs, and its outputs their names."""
         if computes(node) and node not in self._gone:

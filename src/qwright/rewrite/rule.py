@@ -19,6 +19,7 @@ class Declined:
 
     reason: str
     opset: int = 0  # the one that would let the rule fire
+    is_offer: bool = False  # the reason names a rule to allow, and so is a note of the report
 
 
 def needs_opset(op_type: str, since: int) -> Declined:
@@ -41,6 +42,8 @@ class Rule:
     on_request: bool  # it loses accuracy, or changes the format or interface: it waits for --allow
     changes_interface: bool = False
     is_needed_by: Callable[[Target], bool] | None = None  # there it does not wait for --allow
+    waits: bool = False  # until no other rule fires, nor one that waits and comes before it
+    builds_on: tuple[str, ...] = ()  # the rules that are allowed with it
 
 
 REGISTRY: dict[str, Rule] = {}
@@ -58,6 +61,8 @@ def rule(
     on_request: bool = False,
     changes_interface: bool = False,
     needed_by: Callable[[Target], bool] | None = None,
+    waits: bool = False,
+    builds_on: tuple[str, ...] = (),
 ) -> Callable[[Body], Body]:
     """Register a function as a rule. Its name and its docstring's first line are what users see."""
 
@@ -72,6 +77,8 @@ def rule(
             on_request or changes_interface or fidelity is Fidelity.LOSSY,
             changes_interface,
             needed_by,
+            waits,
+            builds_on,
         )
         return body
 

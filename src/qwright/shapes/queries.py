@@ -7,7 +7,7 @@ from typing import cast
 
 import onnx_ir as ir
 
-from qwright.graph.walk import graphs_under
+from qwright.graph.walk import captured, graphs_under
 from qwright.shapes.dim import Size, equal, substitute, symbols
 from qwright.shapes.engine import Engine, Scope
 from qwright.shapes.facts import Fact, Shape
@@ -32,7 +32,7 @@ class Shapes:
             node = pending[-1].producer()
             if pending[-1] in scope.facts or node is None:
                 pending.pop()
-            elif missing := [v for v in node.inputs if v and v.producer() and v not in scope.facts]:
+            elif missing := [v for v in captured(node) if v.producer() and v not in scope.facts]:
                 pending += missing
             else:
                 self._engine.visit(node, scope.inner())

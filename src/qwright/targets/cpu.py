@@ -103,6 +103,7 @@ CPU = Target(
     has_block_kernels=True,
     has_attention_kernel=True,
     runs_any_shape=True,
+    worth_an_opset=("skip-padding", "skip-hidden-keys"),  # the runtime fuses norms by itself
     operators=_OPERATORS,
     newest_opset=28,
 )

@@ -47,8 +47,8 @@ class Target:
     largest_float: float | None = None
     # It multiplies no integers, so int8 can only mean blocked weights.
     quantizes_only_weights: bool = False
-    # `quantize` applies the rules first, at an opset in which norms fuse.
-    wants_simple_graph: bool = False
+    # The rules for whose sake `quantize` raises the opset.
+    worth_an_opset: tuple[str, ...] = ()
     # Its MultiHeadAttention is faster than the operators that spell it out.
     has_attention_kernel: bool = False
     # Shapes that depend on the inputs' values cost it nothing, so padding can be left out.

@@ -100,6 +100,8 @@ WEBGPU = BrowserTarget(
     largest_buffer=128 << 20,  # what every adapter must let a shader bind
     longest_half_sum=256,  # at which a product still has about 52 dB
     quantizes_only_weights=True,
-    wants_simple_graph=True,
+    # The runtime would fuse a spelled-out norm with the Casts around it, into a mix of types that
+    # has no shader.
+    worth_an_opset=("fuse-layer-norm", "fuse-rms-norm"),
     wants_whole_zero_point_bytes=True,
 )

@@ -21,6 +21,9 @@ FAMILIES = (
     "normalizations",
     "activations",
     "affine",
+    "attention",
+    "read_tokens",
+    "hidden_tokens",
     "padding",
     "plain_pads",
     "ranks",
@@ -63,6 +66,7 @@ def select(
             raise InputError(f"The rule '{name}' is both allowed and skipped. Choose one.")
     if _OPPOSITES.issubset(allow):
         raise InputError(f"{' and '.join(sorted(_OPPOSITES))} undo each other. Allow only one.")
+    allow = {*allow, *(base for name in allow for base in REGISTRY[name].builds_on)}
 
     def is_wanted(rule: Rule) -> bool:
         is_needed = bool(target and rule.is_needed_by and rule.is_needed_by(target))

@@ -6,9 +6,9 @@ from qwright.graph.constants import constant, constant_tensor
 from qwright.graph.operators import RESHAPES, attribute, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
-from qwright.rewrite.integer_ranges import Ranges, data_inputs
 from qwright.rewrite.patterns import feeder
 from qwright.rewrite.rule import Declined, Outcome, rule
+from qwright.rewrite.value_ranges import Ranges, data_inputs
 from qwright.targets import Target
 
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64

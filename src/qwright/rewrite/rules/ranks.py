@@ -9,9 +9,9 @@ import onnx_ir as ir
 from qwright.graph.operators import DQ, Q, operator, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.elementwise import ELEMENTWISE
 from qwright.rewrite.patterns import exceeds_rank, integer_constant, permutation
 from qwright.rewrite.rule import Declined, Outcome, rule
-from qwright.rewrite.rules.transposes import ELEMENTWISE
 from qwright.targets import Target
 from qwright.targets.rows import Aspect
 

@@ -110,9 +110,11 @@ def transpose_without_reshapes(node: ir.Node, edit: Editor) -> None:
     if transpose is None or first is None or exceeds_rank(required(first), edit):
         return
     source, joined = edit.shapes.shape(required(first)), edit.shapes.shape(first.outputs[0])
-    order = permutation(transpose, edit)
+    order, result = permutation(transpose, edit), edit.shapes.shape(node.outputs[0])
     if source is None or joined is None or not order:
         return
+    if order == [0, 2, 1] and _turns_keys(first, node, source, edit):
+        joined, result = (source[0] * source[1], *source[2:]), (*source[:2], *source[:1:-1])
     groups, start = [], 0
     for size in joined:
         stop = next(
@@ -123,7 +125,19 @@ def transpose_without_reshapes(node: ir.Node, edit: Editor) -> None:
         groups.append(range(start, stop))
         start = stop
     axes = [axis for group in order for axis in groups[group]]
-    if start == len(source) and edit.shapes.shape(node.outputs[0]) == tuple(
-        source[a] for a in axes
-    ):
+    if start == len(source) and result == tuple(source[a] for a in axes):
         edit.replace(node.outputs[0], edit.op(node, "Transpose", required(first), perm=axes))
+
+
+def _turns_keys(first: ir.Node, last: ir.Node, source: Shape, edit: Editor) -> bool:
+    """Whether two Reshapes are those with which PyTorch swaps the last axes of attention's keys.
+
+    Inference cannot follow them, since a length of 0 would copy another size. But then the last
+    one fails, and an empty batch only copies a 0.
+    """
+    if len(source) != 4 or not at_most(1, source[1]) or not at_most(1, source[3]):
+        return False
+    batch, heads, length, size = source
+    targets = [edit.shapes[v].values for v in (*first.inputs[1:], *last.inputs[1:]) if v]
+    wanted = [[-1, length, size], [batch, heads, size, length]]
+    return [x is not None and x.tolist() for x in targets] == wanted

@@ -8,67 +8,10 @@ from qwright.graph.operators import operator, producer, required
 from qwright.graph.weights import deferred
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.elementwise import CORRECTLY_ROUNDED, ELEMENTWISE
 from qwright.rewrite.patterns import is_private, is_shared_weight, permutation
 from qwright.rewrite.rule import rule
 
-_CORRECTLY_ROUNDED = frozenset(
-    [
-        "Abs",
-        "Add",
-        "And",
-        "Cast",
-        "Ceil",
-        "Clip",
-        "Div",
-        "Equal",
-        "Floor",
-        "Greater",
-        "GreaterOrEqual",
-        "IsInf",
-        "IsNaN",
-        "LeakyRelu",
-        "Less",
-        "LessOrEqual",
-        "Mul",
-        "Neg",
-        "Not",
-        "Or",
-        "Relu",
-        "Round",
-        "Sign",
-        "Sub",
-        "Xor",
-    ]
-)
-# A runtime's vector and scalar code may differ in the last bit, so an element's place matters.
-_APPROXIMATED = frozenset(
-    [
-        "Celu",
-        "Cos",
-        "Elu",
-        "Erf",
-        "Exp",
-        "Gelu",
-        "HardSigmoid",
-        "HardSwish",
-        "Log",
-        "Max",
-        "Min",
-        "Mish",
-        "Pow",
-        "Reciprocal",
-        "Selu",
-        "Sigmoid",
-        "Sin",
-        "Softplus",
-        "Softsign",
-        "Sqrt",
-        "Sum",
-        "Tanh",
-        "Where",
-    ]
-)
-ELEMENTWISE = _CORRECTLY_ROUNDED | _APPROXIMATED
 _LARGEST_REGION = 32
 
 
@@ -89,7 +32,7 @@ def merge_transposes(node: ir.Node, edit: Editor) -> None:
 @rule("Transpose", Fidelity.EXACT)
 def cancel_transposes(node: ir.Node, edit: Editor) -> None:
     """Remove Transposes that undo each other across exact elementwise operators, such as Add."""
-    _cancel(node, edit, _CORRECTLY_ROUNDED)
+    _cancel(node, edit, CORRECTLY_ROUNDED)
 
 
 @rule("Transpose", Fidelity.ROUNDING)

@@ -1,12 +1,14 @@
 """If, Loop, Scan and SequenceMap: operators that run a subgraph."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.operators import MASKED_BRANCH
 from qwright.shapes.call import Call, Unknown
-from qwright.shapes.dim import Size, maximum
+from qwright.shapes.dim import Size, maximum, newest
 from qwright.shapes.facts import MOST_REVISITS, Fact, Kind, join
 from qwright.shapes.operators.sequences import element_of
 from qwright.shapes.registry import Outputs, infers
@@ -28,7 +30,15 @@ def if_(call: Call) -> Outputs:
     condition = call.item(0)
     if condition is not None:
         return [*(then if condition else otherwise)]
+    if call.attribute("else_branch").name == MASKED_BRANCH:  # two ways to one result
+        return [min(one, other, key=_unknowns) for one, other in zip(then, otherwise, strict=True)]
     return [*map(join, then, otherwise)]
+
+
+def _unknowns(fact: Fact) -> float:
+    if fact.shape is None:
+        return math.inf
+    return max((math.inf if size is None else newest(size) for size in fact.shape), default=0)
 
 
 def _iterate(

@@ -1,0 +1,155 @@
+"""Attention that exporters spell out, for a target with a kernel for it."""
+
+import functools
+import math
+
+import onnx_ir as ir
+
+from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
+from qwright.report import Fidelity
+from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
+from qwright.rewrite.builder import Builder
+from qwright.rewrite.editor import Editor
+from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
+from qwright.rewrite.value_ranges import Ranges
+from qwright.shapes.dim import equal
+from qwright.shapes.facts import Shape
+from qwright.targets import Target
+
+_HEADS_SECOND = (0, 2, 1, 3)  # from [batch, tokens, heads, size], and back
+_SCALES = (1e-30, 1e30)  # which float32 holds. The kernel takes 0 for its default.
+
+
+def _has_kernel(target: Target) -> bool:
+    return target.has_attention_kernel
+
+
+@rule("MatMul", Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
+def fuse_attention(node: ir.Node, edit: Editor) -> Outcome:
+    """softmax(Q K' * scale + mask) V becomes ONNX Runtime's MultiHeadAttention."""
+    found = SpelledAttention.ending_in(node, edit)
+    if found is None or edit.shapes[found.values].dtype != ir.DataType.FLOAT:
+        return None
+    if edit.opset < 11:
+        return needs_opset("Fused attention", 11)
+    operands = (found.queries, found.turned_keys, found.values)
+    queries, keys, values = (edit.shapes.shape(value) or () for value in operands)
+    if not (len(queries) == len(keys) == len(values) in (3, 4)):
+        return None
+    if not _are_heads(queries, keys, values):
+        return Declined("queries, keys and values may differ in their batch or heads")
+    if not found.keeps_shape:
+        return Declined("the mask may be larger than the scores")
+    if not found.adds_masks or not _SCALES[0] < found.scale < _SCALES[1]:
+        return None
+    build, ranges = Builder(edit, node), Ranges(edit.shapes)
+    masks = [mask for mask in found.masks if not _hides_nothing(mask, ranges)]
+    lengths = queries[-2], keys[-1]
+    if masks and not build.knows(*lengths):
+        return None
+    bias = _bias(masks, len(queries), lengths, build) if masks else None
+    result = _attend(found, bias, build)
+    if found.zeroes_nan and bias is not None and ranges.of(bias) is None:
+        result = build("Where", build("IsNaN", result), 0.0, result)
+    if len(values) == 4:
+        parted = build("Reshape", result, [0, 0, *_fixed(values[1], values[3])])
+        result = build.transpose(parted, _HEADS_SECOND)
+    edit.replace(node.outputs[0], result)
+    return None
+
+
+def _are_heads(queries: Shape, keys: Shape, values: Shape) -> bool:
+    sizes = (*queries[1:-2], queries[-1], values[-1])
+    leading = zip(queries[:-2], keys[:-2], values[:-2], strict=True)
+    return len(_fixed(*sizes)) == len(sizes) and all(
+        equal(q, k) and equal(q, v) for q, k, v in leading
+    )
+
+
+def _fixed(*sizes: object) -> list[int]:
+    return [size for size in sizes if isinstance(size, int) and size > 0]
+
+
+def _hides_nothing(mask: Mask, ranges: Ranges) -> bool:
+    neutral = 0 if mask.filling is None or mask.fills_where else 1
+    return ranges.of(mask.value) == (neutral, neutral)
+
+
+def _bias(masks: list[Mask], rank: int, lengths: Shape, build: Builder) -> ir.Value:
+    """Return the masks' sum as the kernel takes it: [batch or 1, heads or 1, queries, keys]."""
+
+    def term(mask: Mask) -> ir.Value:
+        if mask.filling is None:
+            return mask.value
+        sides = (mask.filling if mask.filling == -math.inf else LOWEST), 0.0
+        return build("Where", mask.value, *(sides if mask.fills_where else sides[::-1]))
+
+    bias = functools.reduce(functools.partial(build, "Add"), map(term, masks))
+    shape = build.edit.shapes.shape(bias) or ()
+    axes = [1] if len(shape) == rank == 3 else range(4 - len(shape))
+    bias = build.unsqueeze(bias, *axes)
+    return bias if shape[-2:] == lengths else build("Expand", bias, build.shape(*lengths))
+
+
+def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> ir.Value:
+    """The Transposes and Reshapes that this adds cancel the exporter's."""
+    edit, queries, values = build.edit, found.queries, found.values
+    shape = edit.shapes.shape(values) or ()
+    if len(shape) == 3:  # the batch holds the heads too
+        operands = [queries, build.transpose(found.turned_keys, (0, 2, 1)), values]
+    elif _is_cache(found, edit):
+        keys = build.transpose(found.turned_keys, (0, 1, 3, 2))
+        operands = [_by_token(queries, _HEADS_SECOND, build), keys, values]
+    else:
+        orders = (
+            (queries, _HEADS_SECOND),
+            (found.turned_keys, (0, 3, 1, 2)),
+            (values, _HEADS_SECOND),
+        )
+        operands = [_by_token(value, order, build) for value, order in orders]
+    return edit.op(
+        build.before,
+        "MultiHeadAttention",
+        *operands,
+        *([None, None, bias] if bias else []),
+        domain=MICROSOFT,
+        num_heads=shape[1] if len(shape) == 4 else 1,
+        scale=found.scale,
+    )
+
+
+def _is_cache(found: SpelledAttention, edit: Editor) -> bool:
+    """Whether the keys and values are best left by head. Only tokens get the unmasked kernel."""
+    queries, values = (edit.shapes.shape(x) or () for x in (found.queries, found.values))
+    return not (producer(found.values, "Transpose") or equal(queries[2], values[2]))
+
+
+def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Value:
+    shape = build.edit.shapes.shape(value) or ()
+    width = math.prod(_fixed(shape[order[2]], shape[order[3]]))
+    return build("Reshape", build.transpose(value, order), [0, 0, width])
+
+
+@rule("Attention", Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
+def spell_out_attention(node: ir.Node, edit: Editor) -> None:
+    """Write a plain standard Attention as its products, for `fuse-attention` to take."""
+    options = {name for name, stated in node.attributes.items() if stated.value}
+    has_more = any(node.inputs[4:]) or any(map(is_read, node.outputs[1:]))
+    if has_more or not options <= {"scale", "softmax_precision"}:
+        return
+    queries, keys, values = (edit.shapes.shape(required(node, i)) or () for i in range(3))
+    if not (len(queries) == len(keys) == len(values) == 4 and _are_heads(queries, keys, values)):
+        return
+    mask, build = operand(node, 3), Builder(edit, node)
+    if edit.shapes[required(node)].dtype != ir.DataType.FLOAT:
+        return
+    if mask is not None and (edit.shapes.shape(mask) or ())[-1:] != (keys[2],):
+        return  # a shorter one would be padded
+    scale = attribute(node, "scale") or _fixed(queries[3])[0] ** -0.5
+    turned = build.transpose(required(node, 1), (0, 1, 3, 2))
+    scores = build("Mul", edit.op(node, "MatMul", required(node), turned), float(scale))
+    if mask is not None and edit.shapes[mask].dtype == ir.DataType.BOOL:
+        mask = build("Where", mask, 0.0, -math.inf)
+    weights = build("Softmax", scores if mask is None else build("Add", scores, mask))
+    weights = build("Where", build("IsNaN", weights), 0.0, weights)
+    edit.replace(node.outputs[0], edit.op(node, "MatMul", weights, required(node, 2)))
