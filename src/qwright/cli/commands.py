@@ -12,6 +12,7 @@ from qwright.cli import casting, checking, comparing, inferring, optimizing, qua
 from qwright.cli.options import (
     ReportFile,
 )
+from qwright.cli.panels import CommandWithPanels
 from qwright.cli.presentation import BAD_INPUT, print_error
 from qwright.cli.supervisor import exit_on_signals, supervised
 
@@ -56,7 +57,7 @@ def _options(
 
 
 app.command()(optimizing.optimize)
-app.command()(quantizing.quantize)
+app.command(cls=CommandWithPanels)(quantizing.quantize)
 app.command("cast-io")(casting.cast_io)
 app.command()(inferring.shapes)
 app.command()(checking.check)

@@ -6,6 +6,7 @@ import typer
 
 import qwright
 from qwright.cli.options import (
+    Allow,
     Data,
     Dims,
     Json,
@@ -18,6 +19,7 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    Skip,
     Soc,
     State,
     Target,
@@ -35,12 +37,8 @@ def optimize(
     model: Model,
     output: Output,
     target: Target = "onnx",
-    allow: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
-    ] = None,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
-    ] = None,
+    allow: Allow = None,
+    skip: Skip = None,
     dim: Dims = None,
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")

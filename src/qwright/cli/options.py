@@ -64,6 +64,12 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
 ]
+Allow = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
+]
+Skip = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
+]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Write the result without checks.")]
 VerifyOn = Annotated[
     str, typer.Option(metavar="WHERE", help="cpu, or target: on the qnn or webgpu back end.")

@@ -6,6 +6,7 @@ import typer
 
 import qwright
 from qwright.cli.options import (
+    Allow,
     Data,
     Dims,
     EvalData,
@@ -20,6 +21,7 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    Skip,
     Soc,
     State,
     Target,
@@ -59,6 +61,8 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="REGEX", help="Leave matching nodes in float. Repeatable."),
     ] = None,
+    allow: Allow = None,
+    skip: Skip = None,
     dim: Dims = None,
     data: Data = None,
     eval_data: EvalData = None,
@@ -130,6 +134,8 @@ def quantize(
                 max_size=max_size,
                 prefer=prefer,
                 keep=keep or (),
+                allow=allow or (),
+                skip=skip or (),
                 dim=sizes(dim),
                 data=data,
                 eval_data=eval_data,

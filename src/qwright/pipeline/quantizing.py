@@ -12,6 +12,7 @@ from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.quantizing import quantize_folder
 from qwright.pipeline.job import OutputLike, start
+from qwright.pipeline.optimizing import rules_for
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide, widen_intervals
@@ -20,10 +21,12 @@ from qwright.pipeline.trials import Outcome
 from qwright.quantization.allocation.goal import Goal, Metric
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Fidelity, SearchReport, Status
+from qwright.report import Fidelity, InputError, SearchReport, Status
 from qwright.runtime.data import DataLike
-from qwright.targets import target_named
+from qwright.targets import Target, target_named
 from qwright.verification.bar import Bar
+
+_CHANGE_THE_FORMAT = ("lower-qdq", "raise-qoperators")
 
 
 def quantize(
@@ -65,6 +68,8 @@ def quantize(
     text_field: str | Iterable[str] = (),
     state: Mapping[str, str] | None = None,
     layout: str | None = None,
+    allow: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -73,6 +78,8 @@ def quantize(
     """
     patterns = [pattern("--keep", text) for text in names(keep)]
     chosen, formats = target_named(target), "int8" if to is None else to
+    allowed, skipped = names(allow), names(skip)
+    _check_rules(chosen, allowed, skipped)
     settings = Settings(
         chosen,
         patterns,
@@ -88,6 +95,8 @@ def quantize(
         symmetric,
         accuracy_level,
         mixes_widths=activations is None,
+        allow=allowed,
+        skip=skipped,
     )
     has_data = data is not None or eval_data is not None
     goal = Goal.of(
@@ -133,6 +142,17 @@ def quantize(
         task=task,
         is_deployed=deployment.backend is not None,
     )
+
+
+def _check_rules(target: Target, allow: Sequence[str], skip: Sequence[str]) -> None:
+    """Refuse unknown rules, and those that only make sense on the quantized result."""
+    for rule in rules_for(target, allow, skip):
+        if rule.name in allow and (rule.changes_interface or rule.name in _CHANGE_THE_FORMAT):
+            what = "inputs and outputs" if rule.changes_interface else "format"
+            raise InputError(
+                f"The rule '{rule.name}' changes a quantized model's {what}. Leave it out, and run"
+                f" `qwright optimize --allow {rule.name}` afterwards."
+            )
 
 
 def _deliver(
