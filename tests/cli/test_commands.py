@@ -24,7 +24,7 @@ OPTIMIZE, QUANTIZE = "optimize m.onnx -o o.onnx", "quantize m.onnx -o o.onnx"
 def folder(tmp_path, monkeypatch):
     store(linear(columns=512), tmp_path / "m.onnx", "weights")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_, **__: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
     return tmp_path
 
 

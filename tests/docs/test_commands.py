@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "qwright.graph.hub.HubFile.download", lambda f: tmp_path / Path(f.file).name
     )
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
     rng = np.random.default_rng(0)
     shapes = {"table": (len(WORDS), 64), "inner": (64, 64), "outer": (64, 8)}
     weights = {name: rng.normal(0, 0.2, shape).astype("f") for name, shape in shapes.items()}

@@ -148,3 +148,11 @@ def test_whisper_detects_its_language_and_then_transcribes():
 
     assert tokens() == [4, 6, 7, 1, 0]
     assert tokens(language="en", task="translate") == [3, 5, 7, 1, 0]
+
+
+def test_graphs_that_generate_are_timed_together_at_the_given_sizes(folder, data, tmp_path):
+    usual = qwright.compare(folder, folder, data=data).timing.sizes
+    sizes = {name: size + 1 for name, size in usual.items()}
+    made = qwright.quantize(folder, tmp_path / "out", data=data, latency_at=sizes).report
+    compared = qwright.compare(folder, tmp_path / "out", latency_at=sizes)
+    assert len(sizes) > 1 and made.timing.sizes == compared.timing.sizes == sizes

@@ -69,7 +69,7 @@ def compare(tmp_path, monkeypatch):
     onnx.save(model, tmp_path / "a.onnx")
     onnx.save(scaled(models.by_qwright(model), w1_scale=2), tmp_path / "b.onnx")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_, **__: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
     return lambda flags: CliRunner().invoke(app, f"compare a.onnx b.onnx {flags}").stdout
 
 

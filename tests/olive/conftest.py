@@ -12,5 +12,5 @@ def folder(tmp_path, monkeypatch):
     onnx.save(decoder(), tmp_path / "half.onnx")
     np.savez(tmp_path / "d.npz", **feed(32))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_, **__: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
     return tmp_path

@@ -105,7 +105,7 @@ def outcomes(case, commands=COMMANDS):
     subjects = {form: Subject.of(case, form) for form in {COMMANDS[name][0] for name in commands}}
     # Timing would take seconds for each model, and decides nothing.
     with (
-        mock.patch("qwright.pipeline.job.time_both"),
+        mock.patch("qwright.pipeline.timing.time_both"),
         mock.patch("qwright.pipeline.comparing.time_both"),
     ):
         for name in commands:

@@ -21,7 +21,7 @@ def _folder(tmp_path, monkeypatch):
     recipe = 'version = 1\nmodel = "m.onnx"\n[[steps]]\ncommand = "optimize"\n'
     (tmp_path / "r.toml").write_text(recipe)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_, **__: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
 
 
 def invoke(line):

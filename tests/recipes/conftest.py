@@ -10,5 +10,5 @@ def folder(tmp_path, monkeypatch):
     store(linear(columns=512), tmp_path / "m.onnx", "weights")
     np.savez(tmp_path / "d.npz", x=np.random.default_rng(0).standard_normal((16, 32), "f"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qwright.pipeline.timing.median_milliseconds", lambda *_, **__: [2, 1])
+    monkeypatch.setattr("qwright.pipeline.timing.take_turns", lambda *_: [[2], [1]])
     return tmp_path

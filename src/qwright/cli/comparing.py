@@ -9,6 +9,7 @@ from qwright.cli.options import (
     MODEL_HELP,
     Data,
     Json,
+    LatencyAt,
     Layers,
     PerChannel,
     Preprocessor,
@@ -22,6 +23,7 @@ from qwright.cli.options import (
     Verbose,
     VerifyOn,
     data_options,
+    sizes,
 )
 from qwright.cli.presentation import Presentation
 
@@ -30,6 +32,7 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {MODEL_HELP}")],
     b: Annotated[str, typer.Argument(metavar="B", help="The model to measure against it.")],
     layers: Layers = False,
+    latency_at: LatencyAt = None,
     target: Target = "cpu",
     verify_on: VerifyOn = "cpu",
     data: Data = None,
@@ -55,6 +58,7 @@ def compare(
             task=task,
             **data_options(tokenizer, preprocessor, mean, std, text_field, state),
             target=target,
+            latency_at=sizes(latency_at, "--latency-at"),
             verify_on=verify_on,
             layers=layers or shown.wants_page,
         )

@@ -10,6 +10,7 @@ from qwright.cli.options import (
     Data,
     Dims,
     Json,
+    LatencyAt,
     Layout,
     Model,
     NoVerify,
@@ -40,6 +41,7 @@ def optimize(
     allow: Allow = None,
     skip: Skip = None,
     dim: Dims = None,
+    latency_at: LatencyAt = None,
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
     ] = None,
@@ -70,6 +72,7 @@ def optimize(
                 allow=allow or (),
                 skip=skip or (),
                 dim=sizes(dim),
+                latency_at=sizes(latency_at, "--latency-at"),
                 opset=opset,
                 data=data,
                 **data_options(tokenizer, preprocessor, mean, std, text_field, state),

@@ -64,6 +64,10 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="Fix a symbolic dim. Repeatable."),
 ]
+LatencyAt = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=N", help="Time at this size of a dim, which stays symbolic."),
+]
 Allow = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
 ]
@@ -96,7 +100,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings 
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every detail.")]
 
 
-def sizes(settings: list[str] | None) -> dict[str, int]:
+def sizes(settings: list[str] | None, option: str = "--dim") -> dict[str, int]:
     """A symbol's name may itself hold `=`."""
     sizes: dict[str, int] = {}
     for setting in settings or ():
@@ -104,7 +108,9 @@ def sizes(settings: list[str] | None) -> dict[str, int]:
         if not (name and size.isdecimal() and len(size) < 100) or sizes.setdefault(
             name, int(size)
         ) != int(size):
-            raise InputError(f"--dim {setting} must be NAME=N, once for each name, as in batch=1.")
+            raise InputError(
+                f"{option} {setting} must be NAME=N, once for each name, as in batch=1."
+            )
     return sizes
 
 

@@ -20,9 +20,11 @@ from qwright.report import (
     ShapeReport,
     StepRecord,
     byte_size,
+    counted,
     listed,
     sentences,
 )
+from qwright.report.speeds import Figures, speeds
 
 _ROWS = 4  # of each list, unless all are asked for or the screen is too short
 _NAME_WIDTH = 28
@@ -96,7 +98,9 @@ def _outcome(report: Report, rows: int | None) -> Iterator[RenderableType]:
     if (task := report.verification.task) is not None:
         yield from [Text(task.summary, "bold")] if task.summary else ()
         yield Text(printable(sentences.of_task(task)), "dim")
-    yield _figures(report)
+    yield _figures(report, is_crowded=rows == 1)
+    if report.timing is not None:
+        yield Text(printable(sentences.of_timing(report.timing)), "dim")
     if report.verification.outputs and not all(e.identical for e in report.verification.outputs):
         yield ""
         language = report.verification.language
@@ -149,7 +153,7 @@ def _step(step: StepRecord) -> str:
     return step.command + (" (skipped)" if step.skipped else " (cached)" * step.cached)
 
 
-def _figures(report: Report) -> Table:
+def _figures(report: Report, *, is_crowded: bool) -> Table:
     before, after = report.before, report.after
     sides = ("A", "B") if report.command == "compare" else ("before", "after")
     grid = table("", *sides, "", right=range(1, 4))
@@ -162,18 +166,8 @@ def _figures(report: Report) -> Table:
     for part in report.parts if len(report.parts) > 1 else ():
         sizes = (byte_size(side.bytes) for side in (part.before, part.after))
         grid.add_row(Text(f"  {printable(str(part.after.path))}", "dim"), *sizes)
-    if before.prompt_tokens_per_second:
-        rates = {
-            "prompt": (before.prompt_tokens_per_second, after.prompt_tokens_per_second),
-            "decoding": (before.decoding_tokens_per_second, after.decoding_tokens_per_second),
-        }
-        for phase, (old, new) in rates.items():
-            _add_pair(grid, f"{phase} tokens/s, 1 thread", old, new, ",.1f")
-    elif before.latency_ms and after.latency_ms:
-        times = (
-            f"{ms:,.{1 if ms >= 10 else 3}f} ms" for ms in (before.latency_ms, after.latency_ms)
-        )
-        grid.add_row("latency, 1 thread", *times, f"{after.latency_ms / before.latency_ms:.2f}x")
+    for speed in speeds(report):
+        _add_speed(grid, speed, with_intervals=not is_crowded)
     if (language := report.verification.language) is not None:
         _add_pair(grid, "perplexity", language.perplexity_before, language.perplexity_after, ",.2f")
     grid.add_row("nodes", f"{before.nodes:,}", f"{after.nodes:,}")
@@ -181,6 +175,23 @@ def _figures(report: Report) -> Table:
         releases = before.min_onnxruntime, after.min_onnxruntime
         grid.add_row("ONNX Runtime, x86 CPU", *(f"{r}+" if r else "" for r in releases))
     return grid
+
+
+def _add_speed(grid: Table, speed: Figures, *, with_intervals: bool) -> None:
+    name, unit = (f"{speed.phase} tokens/s", "") if speed.phase else ("latency", " ms")
+    styles = [",.1f" if speed.phase or (x or 0) >= 10 else ".3f" for x in speed.values]
+    figures = (
+        f"{x:{style}}{unit}" if x else "" for x, style in zip(speed.values, styles, strict=True)
+    )
+    ratio = f"{speed.ratio:.2f}x" if speed.ratio else ""
+    grid.add_row(f"{name}, {counted(speed.threads, 'thread')}", *figures, ratio)
+    if with_intervals and any(speed.intervals):
+        # Whole numbers keep four long bounds within a screen's width.
+        styles = [
+            ",.0f" if (x or 0) >= 100 else s for x, s in zip(speed.values, styles, strict=True)
+        ]
+        spans = map(sentences.span, [*speed.intervals, speed.ratio_interval], [*styles, ".2f"])
+        grid.add_row("  at 95%", *spans, style="dim")
 
 
 def _add_pair(grid: Table, name: str, old: float | None, new: float | None, style: str) -> None:

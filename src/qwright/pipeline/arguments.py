@@ -1,10 +1,12 @@
 """Arguments that several verbs read alike."""
 
+import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from qwright.report import InputError
 from qwright.runtime.data import DataOptions
+from qwright.shapes.fixing import LARGEST_SIZE
 
 
 def names(given: str | Iterable[str]) -> list[str]:
@@ -23,6 +25,19 @@ def data_options(
     if len(fields := names(text_field)) > 2:
         raise InputError("--text-field is given once, or twice for a pair.")
     return DataOptions(tokenizer, preprocessor, mean, std, fields, state or {})
+
+
+def latency_sizes(given: Mapping[str, int] | None) -> dict[str, int]:
+    if not isinstance(given, Mapping | None):
+        raise InputError("latency_at takes sizes by name, as in {'sequence_length': 128}.")
+    for name, size in (given or {}).items():
+        is_whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
+        if not (is_whole and 0 < size <= LARGEST_SIZE):
+            raise InputError(
+                f"--latency-at {name}={size!r:.40} is no size."
+                f" Give a whole number from 1 to {LARGEST_SIZE:,}."
+            )
+    return {name: int(size) for name, size in (given or {}).items()}
 
 
 def pattern(option: str, text: str) -> re.Pattern[str]:

@@ -16,6 +16,7 @@ from qwright.graph.weights import BIG
 from qwright.pipeline.arguments import data_options, pattern
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
+from qwright.pipeline.timing import time_result
 from qwright.report import (
     Change,
     Decline,
@@ -93,6 +94,7 @@ def cast_io(
         draft = job.draft(Skeleton.of(job.model), retyped_boundaries(job.load(), job.model))
         verdict = _verify(job, draft, done, request) if verify else None
         report = job.report(_COMMAND, None, draft, verdict)
+        time_result(job, report, draft)
         report.changes, report.declined = _changes(done), left + _stacked(done, request)
         report.interface = [
             InterfaceChange(

@@ -10,11 +10,12 @@ from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.randomness import random_values
 from qwright.graph.walk import required_inputs
-from qwright.pipeline.arguments import data_options
+from qwright.pipeline.arguments import data_options, latency_sizes
 from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.folders.verbs import compare_folders
 from qwright.pipeline.job import SILENCED_NOTE, Job, start
 from qwright.pipeline.timing import time_both
+from qwright.pipeline.workload import set_sizes, workload_of
 from qwright.report import InputError, Report, Status, listed, progress
 from qwright.runtime.backends import BACKENDS, Backend, BackendSession
 from qwright.runtime.data import DataLike, DataOptions, describe, fixed_size
@@ -47,6 +48,7 @@ def compare(
     task: str | None = None,
     text_field: str | Iterable[str] = (),
     state: Mapping[str, str] | None = None,
+    latency_at: Mapping[str, int] | None = None,
 ) -> Report:
     """Measure `b` against `a`, both run as users run them: with the runtime's optimizer on.
 
@@ -55,12 +57,13 @@ def compare(
     """
     backend = Deployment.of(target_named(target), verify_on).backend
     options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    sizes = latency_sizes(latency_at)
     one = functools.partial(
         _compare_files, options=options, target=target, backend=backend, layers=layers, task=task
     )
     if names_folder(a) or names_folder(b):
-        return compare_folders(a, b, one, data, options, task, as_whole=backend is None)
-    return one(a, b, data=data)
+        return compare_folders(a, b, one, data, options, task, sizes, as_whole=backend is None)
+    return one(a, b, data=data, latency_at=sizes)
 
 
 def _compare_files(
@@ -68,6 +71,7 @@ def _compare_files(
     b: ModelLike,
     *,
     data: DataLike | None,
+    latency_at: Mapping[str, int],
     options: DataOptions,
     target: str,
     backend: Backend | None,
@@ -79,6 +83,7 @@ def _compare_files(
         _adopt_fixed_sizes(first.model, second.model)
         first.data = first.read(data, options)
         first.data = first.in_steps(first.data) if backend else first.data
+        set_sizes(first, latency_at, is_timed=backend is None, fixed_by="the second model")
         reference = first.reference(optimized=True, inputs_for=first.model)
         _leave_out_what_differs(first, second)
         report = Report(
@@ -114,7 +119,9 @@ def _compare_here(first: Job, second: Job, reference: Reference, report: Report)
     report.verification = reference.record_of(measured, Status.MEASURED)
     loaders = [functools.partial(_loaded, job) for job in (first, second)]
     reference = first.step_by_step.reference(optimized=True)
-    time_both(report, reference, loaders, [reference.decoder, Decoder.of(second.model)], seconds=3)
+    decoders = [reference.decoder, Decoder.of(second.model)] if reference.causal else []
+    if (workload := workload_of(first, reference)) is not None:
+        time_both(report, workload, loaders, decoders, seconds=3)
 
 
 def _loaded(job: Job) -> tuple[Run, Callable[[Feed], Feed]]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from qwright.graph import hub
-from qwright.graph.boundary import Boundary, across
+from qwright.graph.boundary import Boundary
 from qwright.graph.load import ModelLike, Source, open_model
 from qwright.graph.overwriting import paths_among, require_spared
 from qwright.graph.placing import output_path, scratch_folder, sidecar_of
@@ -22,7 +22,6 @@ from qwright.graph.save import Draft, check_destination
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.result import Result
 from qwright.pipeline.summary import summarize, summary_of
-from qwright.pipeline.timing import TIMED_UP_TO, slowdown_warnings, time_both
 from qwright.report import (
     Fidelity,
     InputError,
@@ -33,7 +32,6 @@ from qwright.report import (
     VerificationError,
     progress,
 )
-from qwright.runtime.backends import BACKENDS
 from qwright.runtime.chunking import read_recordings
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data, repeatable
 from qwright.runtime.generate import Generator
@@ -50,13 +48,10 @@ from qwright.verification.judge import Judge
 from qwright.verification.layers import layer_errors
 from qwright.verification.reference import Reference
 from qwright.verification.room import declared_output_bytes, require_room
-from qwright.verification.speed import (
-    Run,
-    runner,
-)
 from qwright.verification.structure import check_structure
 from qwright.verification.tasks import Evidence, Task, choose_task, task_named
 from qwright.verification.verify import Verdict, Verifier
+from qwright.verification.workload import Workload
 
 SILENCED_NOTE = "The model draws noise. Both versions were compared with that held at its mean."
 _STEPS = 256  # of all recordings together
@@ -76,6 +71,7 @@ class Job:
     calibration: Reference | None = None  # on the samples that are fitted to. `data` only judges.
     inputs: list[Path] = field(default_factory=list)  # which no output may replace
     home: Path | hub.HubFile | None = None  # where its tokenizer and its configs may lie
+    workload: Workload | None = None  # the sample to time, if the user gave its sizes
     _references: dict[bool, Reference] = field(default_factory=dict)
     _signature: Signature | None = None
 
@@ -204,6 +200,10 @@ class Job:
         return self._references[optimized]
 
     @property
+    def first_reference(self) -> Reference | None:
+        return next(iter(self._references.values()), None)
+
+    @property
     def latest_reference(self) -> Reference | None:
         return next(reversed(self._references.values()), None)
 
@@ -236,17 +236,11 @@ class Job:
         return summarize(source.skeleton, source.name, self.draft(source.skeleton).size)
 
     def report(
-        self,
-        command: str,
-        target: str | None,
-        draft: Draft,
-        verdict: Verdict | None,
-        *,
-        timed: bool = True,
+        self, command: str, target: str | None, draft: Draft, verdict: Verdict | None
     ) -> Report:
         skipped = Verification(Status.UNCHECKED, unchecked=["Verification was turned off."])
         verdict = verdict or Verdict(skipped)
-        report = Report(
+        return Report(
             command,
             target,
             self.summary(),
@@ -255,9 +249,6 @@ class Job:
             warnings=(self.data.warnings if self.data else []) + verdict.warnings,
             notes=(self.data.notes if self.data else []) + verdict.notes,
         )
-        if timed and self._references and verdict.record.status is not Status.FAILED:
-            self.step_by_step._time(report, draft)
-        return report
 
     def add_layers(self, report: Report, result: Skeleton) -> None:
         reference = self.step_by_step.reference(optimized=True)
@@ -272,23 +263,6 @@ class Job:
             report.notes += ["The layers were compared on the CPU."] * bool(
                 report.verification.backend
             )
-
-    def _time(self, report: Report, draft: Draft) -> None:
-        reference, edges = next(iter(self._references.values()), None), draft.boundaries
-        reference = reference or self.reference(optimized=True)
-
-        def result() -> tuple[Run, Callable[[Feed], Feed]]:
-            run, taken = runner(draft.written()), functools.partial(across, inputs=True)
-            if not reference.causal:
-                return run, functools.partial(taken, boundaries=edges)
-            # Decoding feeds the outputs back, so both ends have the original's types.
-            return lambda feed: across(run(taken(feed, edges)), edges, inputs=False), dict
-
-        if reference.causal or report.before.bytes <= TIMED_UP_TO:
-            loaders = lambda: (runner(self.original), dict), result
-            time_both(report, reference, loaders, [reference.decoder] * 2, seconds=1)
-            if report.target not in BACKENDS:  # whose speed the CPU's does not foretell
-                report.warnings += slowdown_warnings(report)
 
     def deliver(self, draft: Draft, report: Report, way_out: str = "") -> Result:
         if (failure := report.verification.failure) is not None:

@@ -11,7 +11,7 @@ from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.opset import opset_of
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.arguments import data_options, names
+from qwright.pipeline.arguments import data_options, latency_sizes, names
 from qwright.pipeline.capacity import size_warnings
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.deploying import Deployment
@@ -20,6 +20,8 @@ from qwright.pipeline.folders.verbs import rewrite_folder
 from qwright.pipeline.job import Job, OutputLike, start
 from qwright.pipeline.result import Result
 from qwright.pipeline.stages import run_stages, verify_stages
+from qwright.pipeline.timing import time_result
+from qwright.pipeline.workload import set_sizes
 from qwright.report import InputError, InterfaceChange, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.rule import Rule
@@ -80,6 +82,7 @@ def optimize(
     text_field: str | Iterable[str] = (),
     state: Mapping[str, str] | None = None,
     layout: str | None = None,
+    latency_at: Mapping[str, int] | None = None,
 ) -> Result:
     """Rewrite a model without changing its results, except by the rules in `allow`.
 
@@ -89,11 +92,12 @@ def optimize(
     rules = rules_for(chosen, allow, skip)
     deployment = Deployment.of(chosen, verify_on, verify=verify, precompile=precompile, soc=soc)
     options = data_options(tokenizer, preprocessor, mean, std, text_field, state)
+    sizes = latency_sizes(latency_at)
     request = _Request(chosen, rules, names(allow), opset, options, verify, deployment)
     if names_folder(model) or layout is not None:
         one = functools.partial(_optimize_file, request)
-        return rewrite_folder(model, output, Layout(layout), one, dim, data, options)
-    return _optimize_file(request, model, output, dim=dim, data=data)
+        return rewrite_folder(model, output, Layout(layout), one, dim, data, options, sizes)
+    return _optimize_file(request, model, output, dim=dim, data=data, latency_at=sizes)
 
 
 @dataclass(frozen=True)
@@ -114,11 +118,13 @@ def _optimize_file(
     *,
     dim: Mapping[str, int] | None,
     data: DataLike | None,
+    latency_at: Mapping[str, int],
 ) -> Result:
     chosen, rules, opset = request.target, request.rules, request.opset
     verify, deployment = request.verify, request.deployment
     with start(model, output, data, dim, opset, options=request.options) as job:
         require_fixed_shapes(job.model, chosen)
+        set_sizes(job, latency_at, is_timed=verify and deployment.is_timed)
         notes = _raise_opset_to_fuse(job, rules, chosen) if opset is None else []
         if verify:
             job.reference(optimized=False, inputs_for=job.model)
@@ -126,7 +132,9 @@ def _optimize_file(
         stages, history = run_stages(job, rules, chosen)
         draft = job.draft(Skeleton.of(job.model), history.boundaries)
         verdict = verify_stages(job, stages, draft) if verify else None
-        report = job.report("optimize", chosen.name, draft, verdict, timed=deployment.is_timed)
+        report = job.report("optimize", chosen.name, draft, verdict)
+        if deployment.is_timed:
+            time_result(job, report, draft)
         report.changes, report.declined = history.changes(), history.declines()
         report.notes += notes
         report.interface = [

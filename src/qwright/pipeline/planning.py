@@ -1,6 +1,7 @@
 """From a model and its samples to a plan: the default, or the best for a goal."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from qwright.graph.cache import Cache
@@ -36,6 +37,9 @@ class Request:
 
     def within(self, max_bytes: int | None) -> "Request":
         return replace(self, goal=replace(self.goal, max_bytes=max_bytes))
+
+    def at(self, sizes: Mapping[str, int]) -> "Request":
+        return replace(self, settings=replace(self.settings, latency_at=sizes))
 
     def without_data(self) -> "Request":
         return replace(self, settings=replace(self.settings, has_data=False))

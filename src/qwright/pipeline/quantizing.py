@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.arguments import data_options, names, pattern
+from qwright.pipeline.arguments import data_options, latency_sizes, names, pattern
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.deploying import Deployment
@@ -17,7 +17,9 @@ from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide, widen_intervals
 from qwright.pipeline.searching import missed
+from qwright.pipeline.timing import time_result
 from qwright.pipeline.trials import Outcome
+from qwright.pipeline.workload import set_sizes
 from qwright.quantization.allocation.goal import Goal, Metric
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
@@ -70,6 +72,7 @@ def quantize(
     layout: str | None = None,
     allow: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
+    latency_at: Mapping[str, int] | None = None,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -97,6 +100,7 @@ def quantize(
         mixes_widths=activations is None,
         allow=allowed,
         skip=skipped,
+        latency_at=latency_sizes(latency_at),
     )
     has_data = data is not None or eval_data is not None
     goal = Goal.of(
@@ -116,6 +120,7 @@ def quantize(
     ) -> Result:
         with start(model, output, data, dim, options=options, task=task) as job:
             fitted = divide(job, job.read(eval_data, options, "--eval-data"))
+            set_sizes(job, request.settings.latency_at, is_timed=verify and deployment.is_timed)
             with using(cluster):
                 planner = Planner(job, fitted, request, outlives_scratch=output is None)
                 found, conversion, bar = (
@@ -169,7 +174,9 @@ def _deliver(
     job, target, verify = conversion.job, conversion.settings.target, conversion.verify
     draft = job.draft(Skeleton.of(job.model))
     verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
-    report = job.report("quantize", target.name, draft, verdict, timed=deployment.is_timed)
+    report = job.report("quantize", target.name, draft, verdict)
+    if deployment.is_timed:
+        time_result(job, report, draft)
     if outcome is not None and outcome.fitted is not None and job.calibration is not None:
         widen_intervals(report.verification, outcome.fitted)
     conversion.enter(report, draft)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qwright.pipeline.job import Job
-from qwright.pipeline.timing import TIMED_UP_TO
+from qwright.pipeline.workload import TIMED_UP_TO
 from qwright.quantization.samples import Samples
 from qwright.report import Verification, counted
 from qwright.runtime.data import Data

@@ -9,7 +9,7 @@ from typing import Any
 
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.job import Job
-from qwright.pipeline.timing import TIMED_UP_TO
+from qwright.pipeline.workload import TIMED_UP_TO, workload_of
 from qwright.quantization.allocation.goal import Metric
 from qwright.quantization.allocation.ranking import Upgrades
 from qwright.quantization.settings import Settings
@@ -19,7 +19,7 @@ from qwright.runtime.emulation import narrows, rounding_twin
 from qwright.runtime.portable import Portable
 from qwright.runtime.session import Feed, RunError
 from qwright.verification.judge import Comparison, Judge, Measurement
-from qwright.verification.latency import median_milliseconds
+from qwright.verification.latency import Median, take_turns
 from qwright.verification.reference import Reference
 from qwright.verification.speed import runner
 
@@ -96,9 +96,12 @@ class Trials:
         if not self._is_timed or outcome.nbytes > TIMED_UP_TO or outcome.held_back is None:
             return None
         draft = self._job.runnable(self._job.draft(outcome.model), self._held_back.judge)
+        is_unrolled = self._held_back.judge.stream is not None  # and so takes whole recordings
+        workload = None if is_unrolled else workload_of(self._job, self._held_back)
+        feed = workload.feed if workload else self._held_back.feeds[0]
         try:
-            run = functools.partial(runner(draft.written()), self._held_back.feeds[0])
-            return median_milliseconds([run], seconds=0.1)[0]
+            run = functools.partial(runner(draft.written()), feed)
+            return Median.of(take_turns([run], seconds=0.1)[0]).value
         finally:
             draft.discard()
 

@@ -23,6 +23,7 @@ from qwright.report.records import (
     StepRecord,
     TaskResult,
     TensorInfo,
+    Timing,
     Trial,
     Verification,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "TaskResult",
     "TensorHistogram",
     "TensorInfo",
+    "Timing",
     "Trial",
     "Verification",
     "VerificationError",

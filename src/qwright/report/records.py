@@ -40,6 +40,31 @@ class ModelSummary:
     prompt_tokens_per_second: float | None = None
     decoding_tokens_per_second: float | None = None
     min_onnxruntime: str | None = None  # such as "1.22"; None if it is not known
+    latency_interval_ms: list[float] | None = None  # at 95%, like the next two
+    prompt_interval: list[float] | None = None  # in tokens a second
+    decoding_interval: list[float] | None = None
+
+    def untimed(self) -> "ModelSummary":
+        sizes = self.path, self.bytes, self.nodes, self.operators
+        return ModelSummary(*sizes, min_onnxruntime=self.min_onnxruntime)
+
+
+@dataclass
+class Timing:
+    """On what both models were timed, and the second's time over the first's."""
+
+    threads: int
+    inputs: str  # "data" or "generated"
+    sizes: dict[str, int]  # of the inputs' symbolic dims
+    shapes: dict[str, list[int]]  # by input
+    runs: int  # of each model
+    in_turns: bool  # or else one model after the other
+    ratio: float
+    ratio_interval: list[float] | None  # at 95%. One run has none.
+    decoding_ratio: float | None = None  # of a language model's steps; `ratio` is of its prompt
+    decoding_ratio_interval: list[float] | None = None
+    tokens: int | None = None  # only where some are padding
+    real_tokens: int | None = None
 
 
 @dataclass
@@ -276,6 +301,7 @@ class Report:
     layers: LayerReport | None = None
     weights_left_float: list[FloatWeight] = field(default_factory=list)
     parts: "list[Report]" = field(default_factory=list)  # one for each graph of a folder
+    timing: Timing | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types, with `None` in place of a number that is not finite."""

@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from qwright.report.problems import GRAVE, fallen
@@ -18,9 +19,10 @@ from qwright.report.records import (
     Status,
     TaskResult,
     TensorInfo,
+    Timing,
     Verification,
 )
-from qwright.report.wording import counted
+from qwright.report.wording import counted, listed
 
 Tone = Literal["good", "plain", "doubtful", "bad"]
 
@@ -79,6 +81,20 @@ def of_runtime(report: Report) -> str | None:
     subject, other = ("B", "A") if report.command == "compare" else ("The result", "the original")
     earlier = f" ({other}: {before})" if before not in (None, after) else ""
     return f"{subject} runs on ONNX Runtime {after} and later{earlier}, by a table for x86-64 CPUs."
+
+
+def of_timing(timing: Timing) -> str:
+    """Say at which sizes and on what the models were timed."""
+    sizes = [f"{name}={size}" for name, size in timing.sizes.items()]
+    shapes = [f"{name} {shape}" for name, shape in timing.shapes.items()]
+    where = f" at {listed(sizes, 6) or listed(shapes, 2)}" if shapes else ""
+    padding = f" ({timing.real_tokens:,} of {timing.tokens:,} tokens real)" if timing.tokens else ""
+    basis = "your data" if timing.inputs == "data" else "generated inputs"
+    return f"Timed{where}{padding} on {basis}, {counted(timing.runs, 'run')} each."
+
+
+def span(interval: Sequence[float] | None, style: str) -> str:
+    return " to ".join(format(bound, style) for bound in interval or ())
 
 
 def of_task(task: TaskResult) -> str:

@@ -1,6 +1,6 @@
 """Bounds on a run that nobody asked for: the original's on generated inputs, and the result's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,13 +30,19 @@ class Limits:
         self._largest = max(LARGEST_TENSOR, _WIDENING * max(weights, default=0))
         self._shapes = shapes
 
+    def excess(self, sizes: Mapping[str, Sequence[int]]) -> str | None:
+        """Say which tensor would be too big with inputs of these shapes, if one would."""
+        name, nbytes = self._shapes.largest_tensor(sizes)
+        if nbytes <= self._largest:
+            return None
+        limit = byte_size(self._largest)
+        return f"'{name}' would take {byte_size(nbytes)}, past the limit of {limit}"
+
     def run(self, run: Run, feed: Feed) -> dict[str, Any]:
         """Raises `RunError` for a tensor that is too big, and `TimeoutError` for a slow run."""
         sizes = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
-        name, nbytes = self._shapes.largest_tensor(sizes)
-        if nbytes > self._largest:
-            limit = byte_size(self._largest)
-            raise RunError(f"'{name}' would take {byte_size(nbytes)}, past the limit of {limit}")
+        if excess := self.excess(sizes):
+            raise RunError(excess)
         return interruptibly(lambda: run(feed), self.seconds)
 
 

@@ -15,12 +15,14 @@ from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.texts import Texts
 from qwright.pipeline.folders.verbs import convert_each, feeds_for_each
 from qwright.pipeline.job import OutputLike, start
+from qwright.pipeline.latency_sizes import Sizes, sizes_by_graph
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide
 from qwright.pipeline.searching import missed
 from qwright.pipeline.summary import summary_of
 from qwright.pipeline.trials import Outcome
+from qwright.pipeline.workload import set_sizes
 from qwright.quantization.calibration.cache import StatisticsCache
 from qwright.quantization.samples import Samples
 from qwright.quantization.workers import using
@@ -34,6 +36,7 @@ from qwright.verification.verify import Verdict
 
 _MOST_TEXTS = {"low": 32, "normal": 128, "high": 512}  # to calibrate on, by effort
 _TEXTS_RECORDED = 8
+_JOINED = ""  # in place of a file's name
 _TRIES_TO_FIT, _SPARE = 3, 0.998
 
 
@@ -60,23 +63,27 @@ def quantize_folder(
         routes = [] if dim or request.goal.metric else routes_of(job.bundle)
         related = list(dict.fromkeys(file for route in routes for file in route.files))
 
+        others = [file for file in job.bundle.graphs if file not in related]
+        texts = Texts.of(job.bundle, routes[0], job.scratch, options, task) if routes else None
+        timed_at = _sizes_for_each(job, others, texts, settings.latency_at)
+
         def for_file(
             file: str, has_data: bool, recorded: Sequence[Feed] | None = None
         ) -> Callable[[Path, Path], Report]:
             own = _share(request, job, summary_of(job.bundle.graphs[file]).bytes)
+            own = own.at(timed_at.get(file, {}))
             fitted, judging = (data, eval_data) if has_data else (recorded, None)
             own = own.without_data() if fitted is None else own
             sizes = job.bundle.dims_of(file, dim)
             return lambda a, b: verb(a, b, own, sizes, fitted, judging).report
 
-        others = [file for file in job.bundle.graphs if file not in related]
         convert_each(job, others, for_file, has_data=(data, eval_data) != (None, None))
-        if not routes:
+        if texts is None:
             job.require_a_change()
             return job.deliver(job.report())
-        texts = Texts.of(job.bundle, routes[0], job.scratch, options, task)
-        whole = _Whole(job, routes, texts, request, related)
+        whole = _Whole(job, routes, texts, request.at(timed_at.get(_JOINED, {})), related)
         fitted = whole.generate(data, eval_data)
+        set_sizes(texts.job, timed_at.get(_JOINED, {}), is_timed=request.verify and not is_deployed)
         if settings.integer_format and not (settings.is_static_qdq or is_deployed):
             with using(request.cluster):
                 whole.follow_one_plan(fitted)
@@ -86,6 +93,16 @@ def quantize_folder(
                 job.convert(file, for_file(file, False, recorded.get(file)))
         report = whole.report(is_timed=not is_deployed)
         return job.deliver(report, way_out(settings, request.goal, report))
+
+
+def _sizes_for_each(
+    job: FolderJob, others: Sequence[str], texts: Texts | None, sizes: Sizes
+) -> Mapping[str, Sizes]:
+    """Return the sizes to time at, by file. Graphs that generate together count as one."""
+    if not sizes:
+        return {}
+    models = {file: job.bundle.graphs[file].load() for file in others}
+    return sizes_by_graph(sizes, models | ({_JOINED: texts.job.model} if texts else {}))
 
 
 def _share(request: Request, job: FolderJob, nbytes: int) -> Request:
@@ -170,7 +187,7 @@ class _Whole:
             if failure := self._request.verify and check_structure(job.source.skeleton, draft)[0]:
                 record.status, record.failure = Status.FAILED, failure
             target = leader.settings.target
-            report = job.report("quantize", target.name, draft, Verdict(record), timed=False)
+            report = job.report("quantize", target.name, draft, Verdict(record))
             conversion.enter(report, draft)
             advice = check_result(job, draft, target, report, decides=self._request.verify)
             return job.deliver(draft, report, advice or "Please report this model.").report

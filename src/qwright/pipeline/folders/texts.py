@@ -17,6 +17,7 @@ from qwright.kernels.formats import Array
 from qwright.pipeline.folders.generative import Route, loader
 from qwright.pipeline.job import Job
 from qwright.pipeline.timing import time_both
+from qwright.pipeline.workload import workload_of
 from qwright.report import Example, InputError, Report, TaskResult, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.rules import select
@@ -29,6 +30,7 @@ from qwright.runtime.readers.tokenizing import load_tokenizer
 from qwright.runtime.session import Feed, RunError
 from qwright.targets import target_named
 from qwright.verification.bar import Bar
+from qwright.verification.speed import THREADS
 from qwright.verification.verify import Verdict, Verifier
 
 _PRUNING = ("inline-if", "remove-dead-node", "remove-identity", "remove-unused-initializer")
@@ -125,20 +127,18 @@ class Texts:
         return verdict
 
     def time(self, report: Report, route: Route, path_of: Callable[[str], Path]) -> None:
-        """Both versions write the same text: that of the usual length."""
-        reference = self.job.reference(optimized=True)
-        if not reference.feeds:
+        """Time both versions as they write the same text."""
+        if (workload := workload_of(self.job, self.job.reference(optimized=True))) is None:
             return
-        lengths = [text[self.route.generation.ids].shape[1] for text in reference.feeds]
-        text = reference.feeds[int(np.argsort(lengths)[len(lengths) // 2])]
+        text = workload.feed
         prompt = self.prompt_length(text)
 
         def load(own: Route, path_of: Callable[[str], Path]) -> tuple[Any, Any]:
-            client = own.client(loader(path_of, threads=1))
-            return lambda feed: own.generation.follow(client, feed, prompt), lambda _: text
+            client = own.client(loader(path_of, threads=THREADS))
+            return lambda feed: own.generation.follow(client, feed, prompt), dict
 
         sides = (self.route, self.bundle.root.joinpath), (route, path_of)
-        time_both(report, reference, [functools.partial(load, *x) for x in sides], [None] * 2, 2)
+        time_both(report, workload, [functools.partial(load, *x) for x in sides], [], seconds=2)
         count = text[self.route.generation.ids].shape[1] + 1 - prompt
         report.notes.append(f"The latency is that of generating {counted(count, 'token')}.")
 

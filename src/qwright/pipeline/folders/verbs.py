@@ -14,8 +14,10 @@ from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.reports import whole_report
 from qwright.pipeline.folders.texts import Texts
 from qwright.pipeline.job import OutputLike
+from qwright.pipeline.latency_sizes import Sizes, sizes_by_file, sizes_by_graph
 from qwright.pipeline.result import Result
 from qwright.pipeline.summary import summary_of
+from qwright.pipeline.workload import set_sizes
 from qwright.report import InputError, Report, Status, Verification, listed
 from qwright.runtime.data import DataLike, DataOptions, repeatable
 from qwright.runtime.session import Feed
@@ -28,7 +30,7 @@ class Verb(Protocol):
     """A verb with its options, for one graph."""
 
     def __call__(
-        self, model: Path, output: Path, *, dim: Mapping[str, int], data: Any
+        self, model: Path, output: Path, *, dim: Mapping[str, int], data: Any, latency_at: Sizes
     ) -> Result: ...
 
 
@@ -74,10 +76,12 @@ def rewrite_folder(
     dim: Mapping[str, int] | None,
     data: DataLike | None,
     options: DataOptions,
+    latency_at: Sizes,
 ) -> Result:
     """Apply a verb that keeps each graph's results, and so needs no plan for the whole."""
     with start_folder(model, output, layout) as job:
         routes, data = routes_of(job.bundle), repeatable(data)
+        sizes = sizes_by_file(latency_at, job.bundle)
         recorded: Mapping[str, Sequence[Feed]] = {}
         if routes and data is not None:
             texts = Texts.of(job.bundle, routes[0], job.scratch, options, None)
@@ -89,7 +93,8 @@ def rewrite_folder(
 
         def for_file(file: str, has_data: bool) -> Callable[[Path, Path], Report]:
             own = recorded.get(file, data if has_data else None)
-            return lambda a, b: verb(a, b, dim=job.bundle.dims_of(file, dim), data=own).report
+            fixed = job.bundle.dims_of(file, dim)
+            return lambda a, b: verb(a, b, dim=fixed, data=own, latency_at=sizes[file]).report
 
         related = list(dict.fromkeys(file for route in routes for file in route.files))
         for file in related:
@@ -118,6 +123,7 @@ def compare_folders(
     data: DataLike | None,
     options: DataOptions,
     task: str | None,
+    latency_at: Sizes,
     *,
     as_whole: bool,
 ) -> Report:
@@ -126,13 +132,15 @@ def compare_folders(
     routes = [routes_of(bundle) for bundle in (first, second)] if as_whole else [[]]
     if all(routes):
         report = _compare_generations(
-            first, second, routes[0][0], routes[1][0], data, options, task
+            first, second, routes[0][0], routes[1][0], data, options, task, latency_at
         )
     else:
         pairs, data = _counterparts(first, second), repeatable(data)
         parts, notes = {}, [_APART.format(listed(pairs))] * (len(pairs) > 1)
+        sizes = sizes_by_file(latency_at, first)
         for file, other in pairs.items():
-            both = functools.partial(compare, first.root / file, second.root / other)
+            files = first.root / file, second.root / other
+            both = functools.partial(compare, *files, latency_at=sizes[file])
             try:
                 parts[file] = both(data=data)
             except InputError as error:
@@ -166,6 +174,7 @@ def _compare_generations(
     data: DataLike | None,
     options: DataOptions,
     task: str | None,
+    latency_at: Sizes,
 ) -> Report:
     if (original.encoder is None) != (other.encoder is None):
         raise InputError(
@@ -173,8 +182,10 @@ def _compare_generations(
         )
     with scratch_folder(None) as scratch:
         texts = Texts.of(first, original, scratch, options, task)
+        sizes_by_graph(latency_at, {"": texts.job.model})
         prompts = texts.prompts(data)
         texts.job.data = prompts and texts.continued(prompts)
+        set_sizes(texts.job, latency_at, is_timed=True)
         verdict = texts.judge(other, second.root.joinpath, None)
         files = {stem_of(file): file for file in second.graphs}
         pairs = {x: files[stem_of(x)] for x in first.graphs if stem_of(x) in files}

@@ -14,6 +14,8 @@ from qwright.pipeline.recipes.reports import merge_into
 from qwright.pipeline.recipes.reuse import WholeRun
 from qwright.pipeline.recipes.steps import Step, options_of, read_steps, settle_dims
 from qwright.pipeline.result import Result
+from qwright.pipeline.timing import time_result
+from qwright.pipeline.workload import set_sizes
 from qwright.report import Fidelity
 from qwright.targets import target_named
 from qwright.verification.bar import LOW_SQNR_DB
@@ -39,6 +41,10 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
     with start(document.model, recipe.output, recipe.data, dim, options=options, task=task) as job:
         check_destination(recipe.output, job.source, [recipe.sidecar_name])
         eval_data = job.read(recipe.eval_data, options, "--eval-data")
+        sizes = {name: size for step in steps for name, size in step.latency_at.items()}
+        with blaming(f"{recipe.path}, key 'latency-at'"):
+            is_timed = document.verify and deployment.is_timed
+            set_sizes(job, sizes, is_timed=is_timed, fixed_by="a step's 'dim'")
         accepts_ruin = document.min_sqnr is not None and document.min_sqnr < LOW_SQNR_DB
         repairs = document.verify and not accepts_ruin and bool(job.data or eval_data)
         chain = Chain(job, cache, State(job.source.skeleton), warnings, eval_data, repairs)
@@ -50,7 +56,9 @@ def execute(recipe: Recipe, cache: Cache | None, whole: WholeRun | None) -> Resu
         verdict = judge(chain, draft, bar) if document.verify else None
         targets = [taken.report.target for taken in reversed(chain.taken)]
         target = next(filter(None, targets), document.target)
-        report = job.report("run", target, draft, verdict, timed=deployment.is_timed)
+        report = job.report("run", target, draft, verdict)
+        if deployment.is_timed:
+            time_result(job, report, draft)
         report.steps = chain.records
         merge_into(report, [taken.report for taken in chain.taken])
         report.warnings[:0] = chain.warnings

@@ -1,7 +1,6 @@
 """A recipe whose model is a folder. Each step takes the folder that the step before it wrote."""
 
 import tempfile
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from qwright.graph.publishing import output_folder
 from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.result import FolderResult
 from qwright.pipeline.folders.verbs import rewrite_folder
+from qwright.pipeline.latency_sizes import Sizes
 from qwright.pipeline.recipes.recipe import Recipe, blaming
 from qwright.pipeline.recipes.reports import merge_into
 from qwright.pipeline.recipes.schema import ExternalData
@@ -56,14 +56,15 @@ def _take(recipe: Recipe, step: Step, folder: str, output: Path, cache: bool) ->
     step = step.aiming_at(document.min_agreement).aiming_at(document.min_sqnr, "min_sqnr")
     step = step.with_options(document.model_dump(include=_SHARED))
 
-    def call(model: Any, output: Path, *, dim: Mapping[str, int], data: Any) -> Result:
-        own, given = step.with_options({"dim": dim}), (model, output, data, recipe.eval_data)
+    def call(model: Any, output: Path, *, dim: Sizes, data: Any, latency_at: Sizes) -> Result:
+        own = step.with_options({"dim": dim, "latency_at": latency_at})
+        given = model, output, data, recipe.eval_data
         return own.call(*given, verify=document.verify, task=document.task, cache=cache)
 
     if "layout" in step.options:  # the verb takes a folder itself
-        return call(folder, output, dim=step.dim, data=recipe.data)
+        return call(folder, output, dim=step.dim, data=recipe.data, latency_at=step.latency_at)
     return rewrite_folder(
-        folder, output, Layout(), call, step.dim, recipe.data, options_of(document)
+        folder, output, Layout(), call, step.dim, recipe.data, options_of(document), {}
     )
 
 
@@ -72,18 +73,20 @@ def _report(
 ) -> Report:
     reports = [result.report for _, result in taken]
     step, judged = next((x for x in reversed(taken) if x[0].calibrates), taken[-1])
-    before, after = reports[0].before, reports[-1].after
-    if len(taken) > 1:  # the two were not timed side by side
-        rates = {"prompt_tokens_per_second": None, "decoding_tokens_per_second": None}
-        before, after = (replace(side, latency_ms=None, **rates) for side in (before, after))  # type: ignore[arg-type]
+    before, after, timing = reports[0].before, reports[-1].after, reports[0].timing
+    if is_chain := len(taken) > 1:  # the two were not timed side by side
+        before, after, timing = before.untimed(), after.untimed(), None
     whole = Report(
         "run", reports[-1].target, before, after, judged.report.verification, steps=steps
     )
+    whole.timing = timing
     merge_into(whole, reports)
     whole.parts = [
-        replace(last, before=first.before)
+        replace(last, before=first.before.untimed(), after=last.after.untimed(), timing=None)
+        if is_chain
+        else last
         for first, last in zip(reports[0].parts, reports[-1].parts, strict=True)
     ]
     whole.warnings[:0] = warnings
-    whole.notes += [_APART_NOTE.format(step)] * (len(taken) > 1)
+    whole.notes += [_APART_NOTE.format(step)] * is_chain
     return whole

@@ -61,6 +61,10 @@ class Step:
         return self.options.get("dim") or {}
 
     @property
+    def latency_at(self) -> Mapping[str, int]:
+        return self.options.get("latency_at") or {}
+
+    @property
     def min_sqnr(self) -> float | None:
         return self.options.get("min_sqnr")
 

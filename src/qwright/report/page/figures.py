@@ -10,7 +10,8 @@ from qwright.report.page.markup import Content, badge, folded, name, note, secti
 from qwright.report.page.numbers import decibels, figure, is_finite, milliseconds
 from qwright.report.page.verdict import only_looks
 from qwright.report.records import OutputError, Report, Verification
-from qwright.report.wording import byte_size
+from qwright.report.speeds import Figures, speeds
+from qwright.report.wording import byte_size, counted
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -23,21 +24,37 @@ class _Pair:
     written: Callable[[float], str]
     less: str
     more: str
-    is_timed: bool = False
+    speed: Figures | None = None
 
     def change(self) -> str:
         old, new = self.before, self.after
         if not (is_finite(old) and is_finite(new) and old > 0 and new > 0):
             return figure(None)
+        if self.speed is not None:
+            if (bounds := self.speed.ratio_interval) and bounds[0] <= 1 <= bounds[1]:
+                return "No clear difference"
+            old, new = 1, self.speed.ratio or new / old
         factor, word = max(old, new) / min(old, new), self.less if new < old else self.more
         if factor >= 2:
             return f"{figure(factor, ',.1f')}{_TIMES} {word}"
         if old == new:
             return "No change"
-        if self.is_timed:  # "20% faster" can be read in two ways
+        if self.speed is not None:  # "20% faster" can be read in two ways
             return "About the same" if factor < 1.02 else f"{factor:.2f}{_TIMES} {word}"
         part = abs(new - old) / old
         return "About the same" if part < 0.001 else f"{part:.1%} {word}"
+
+    def intervals(self, labels: tuple[str, str]) -> str | None:
+        if self.speed is None or not any(self.speed.intervals):
+            return None
+        spans = [
+            f"{label} {' to '.join(map(self.written, bounds))}"
+            for label, bounds in zip(labels, self.speed.intervals, strict=True)
+            if bounds
+        ]
+        if bounds := self.speed.ratio_interval:
+            spans.append(f"ratio {' to '.join(figure(bound, '.2f') for bound in bounds)}")
+        return f"At 95%: {'; '.join(spans)}."
 
 
 def sides(report: Report) -> tuple[str, str]:
@@ -48,11 +65,13 @@ def before_and_after(report: Report) -> Element | None:
     if only_looks(report):
         return None
     pairs = [pair for pair in _pairs(report) if (pair.before, pair.after) != (None, None)]
-    is_timed = any(pair.is_timed for pair in pairs)
+    threads = next((pair.speed.threads for pair in pairs if pair.speed), None)
+    timed = [sentences.of_timing(report.timing)] if report.timing else []
+    timed += [f"ONNX Runtime ran on the CPU, on {counted(threads, 'thread')}."] if threads else []
     return section(
         "B against A" if report.command == "compare" else "Before and after",
         tag("div", (_card(pair, sides(report)) for pair in pairs), class_="cards"),
-        note("Timed with ONNX Runtime on the CPU, on one thread.") if is_timed else None,
+        note(" ".join(timed)) if timed else None,
         note(runtime) if (runtime := sentences.of_runtime(report)) else None,
     )
 
@@ -60,16 +79,14 @@ def before_and_after(report: Report) -> Element | None:
 def _pairs(report: Report) -> Iterator[_Pair]:
     old, new = report.before, report.after
     yield _Pair("Size", old.bytes, new.bytes, lambda n: byte_size(int(n)), "smaller", "larger")
-    rates = {
-        "Prompt": (old.prompt_tokens_per_second, new.prompt_tokens_per_second),
-        "Decoding": (old.decoding_tokens_per_second, new.decoding_tokens_per_second),
-    }
-    for phase, both in rates.items():
-        title = f"{phase}, tokens a second"
-        yield _Pair(title, *both, lambda n: figure(n, ",.1f"), "slower", "faster", is_timed=True)
-    if old.prompt_tokens_per_second is None:
-        both = old.latency_ms, new.latency_ms
-        yield _Pair("Latency", *both, milliseconds, "faster", "slower", is_timed=True)
+    for speed in speeds(report):
+        if speed.phase:
+            title = f"{speed.phase.capitalize()}, tokens a second"
+            yield _Pair(
+                title, *speed.values, lambda n: figure(n, ",.1f"), "slower", "faster", speed
+            )
+        else:
+            yield _Pair("Latency", *speed.values, milliseconds, "faster", "slower", speed)
     if (language := report.verification.language) is not None:
         both = language.perplexity_before, language.perplexity_after
         yield _Pair("Perplexity", *both, lambda n: figure(n, ",.2f"), "lower", "higher")
@@ -89,6 +106,7 @@ def _card(pair: _Pair, labels: tuple[str, str]) -> Element:
         tag("h3", pair.title),
         tag("p", pair.change(), class_="big"),
         tag("div", bars, class_="bars"),
+        note(spans) if (spans := pair.intervals(labels)) else None,
         class_="card",
     )
 
