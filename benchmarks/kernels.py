@@ -1,13 +1,18 @@
 """The kernels beside ONNX Runtime, NumPy and a plain pass over the same bytes.
 
-All write into an array that already exists, so no time goes to the allocator.
+All write into an array that already exists, so no time goes to the allocator. `--width` holds
+qwright and the plain pass to one width of x86's vectors. ONNX Runtime and NumPy keep their widest.
 """
 
 import argparse
 import ctypes
+import os
 import statistics
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding
 import ml_dtypes
 import numba
 import numpy as np
@@ -31,6 +36,13 @@ TYPES = {
     "int4": ("float32", "int4"),
     "float8": ("float32", "float8_e4m3fn"),
     "float16": ("float16", "int8"),
+}
+
+# The feature that each width needs, and those that have to be off. 128 bits is SSE, without F16C.
+WIDTHS = {
+    128: ("sse2", ("avx", "f16c", "fma", "vaes", "vpclmul", "xop", "amx", "sha512", "sm3", "sm4")),
+    256: ("avx2", ("avx512", "avx10", "evex", "amx")),
+    512: ("avx512f", ()),
 }
 
 
@@ -119,13 +131,41 @@ def cases(name, data, threads, rounds):
         yield "DQ", layout, *measure("DequantizeLinear", codes, *common, back, threads, rounds)
 
 
+def features_by_width():
+    """Return LLVM's features for each vector width that this machine has."""
+    own = llvmlite.binding.get_host_cpu_features()
+    return {
+        bits: ",".join(
+            f"{'+' if on and not x.startswith(off) else '-'}{x}" for x, on in own.items()
+        )
+        for bits, (needed, off) in WIDTHS.items()
+        if own.get(needed)
+    }
+
+
+def run_at_widths(parser, options):
+    """numba reads its features once, so each width has a process."""
+    known = features_by_width()
+    if not (widths := [bits for bits in known if options.width in ("all", str(bits))]):
+        parser.error(f"this machine's widths are {list(known)}")
+    counts = [f"--{name}={getattr(options, name)}" for name in ("threads", "rows", "rounds")]
+    for bits in widths:
+        print(f"{bits}-bit vectors", flush=True)
+        command = [sys.executable, "-m", "benchmarks.kernels", *options.types, *counts]
+        subprocess.run(command, env=os.environ | {"NUMBA_CPU_FEATURES": known[bits]}, check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=list(TYPES))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--width", choices=["all", *map(str, WIDTHS)], help="in bits")
     options = parser.parse_args()
+    if options.width:
+        run_at_widths(parser, options)
+        return
     harness.print_setting("numba", "numpy")
     data = np.random.default_rng(0).standard_normal((options.rows, COLUMNS), np.float32)
     rows, summary = [], []

@@ -95,6 +95,15 @@ def test_int32_codes_and_scales():
     assert quantize_linear(x, np.int32(2**27)).tolist() == [3, 2]
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_quotient_of_float16_mantissas_rounds_as_numpys(axis):
+    """From 1,024 up each step of float16 is a whole number, so no misrounding hides in a code."""
+    scale = np.arange(1024, 2048, dtype="float16") / 1024
+    x = np.tile(np.arange(2048, 4096, 2, dtype="float16"), (1024, 1))
+    found = quantize_linear(x.T.copy() if axis else x, scale, axis=axis, dtype="int16")
+    assert_same_bits(found.T if axis else found, (x / scale[:, None]).astype("int16"))
+
+
 def test_true_division_where_a_reciprocal_differs():
     scale = np.float32(0.0371)
     x = (np.arange(-30_000, 30_000, dtype="f") + 0.5) * scale

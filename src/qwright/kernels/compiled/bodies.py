@@ -7,32 +7,50 @@ from typing import Any
 import numpy as np
 from llvmlite.ir import IntType
 
-from qwright.kernels.compiled.codecs import EXPONENT, encode, load, load_data, rounded
-from qwright.kernels.compiled.lanes import F32, I32, Lanes
+from qwright.kernels.compiled.codecs import (
+    EXPONENT,
+    encode,
+    encode_integers,
+    load,
+    load_data,
+    load_integers,
+    rounded,
+    with_float16_digits,
+)
+from qwright.kernels.compiled.lanes import F32, I32, Lanes, Place
 from qwright.kernels.compiled.sweep import Accumulator, Sweep
 from qwright.kernels.execute import Kernel
-from qwright.kernels.formats import FLOAT32, FORMATS, Integer
+from qwright.kernels.formats import FLOAT16, FLOAT32, FORMATS, Integer
 from qwright.kernels.packing import spread, squeezed
 
 
 def quantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out: Any) -> None:
     precision = kernel.precision
     to_integers = isinstance(FORMATS[np.dtype(kernel.out)], Integer)
-    scale = sweep.parameter(
-        lambda place: rounded(load(place, scales, kernel.scale), kernel.scale, precision)
-    )
+    # A quotient of two float16 values is over 2**-23 of itself away from any tie between two
+    # others. So it needs no tie-break, and a reciprocal's error cannot change how it rounds.
+    is_half = to_integers and precision == FLOAT16.name
+    is_inverted = is_half and not sweep.by_row
+
+    def read_scale(place: Place) -> Lanes:
+        scale = rounded(load(place, scales, kernel.scale), kernel.scale, precision)
+        return scale.like(1) / scale if is_inverted else scale
+
+    scale = sweep.parameter(read_scale)
     if kernel.zero_point:
-        zero = sweep.parameter(lambda place: load(place, zeros, kernel.zero_point))
+        read = load_integers if to_integers else load
+        zero = sweep.parameter(lambda place: read(place, zeros, kernel.zero_point))
     for place in sweep:
         values = rounded(load_data(place, x, kernel.x), kernel.x, precision)
-        steps = rounded(values / scale(place), FLOAT32.name, precision)
+        steps = values * scale(place) if is_inverted else values / scale(place)
+        steps = with_float16_digits(steps) if is_half else rounded(steps, FLOAT32.name, precision)
         if to_integers:
-            steps = steps.call("rint")
-        if kernel.zero_point and to_integers:
-            steps += zero(place)
-        elif kernel.zero_point:
-            steps -= steps.like(0) - zero(place)  # unlike adding 0, this keeps the sign of -0
-        place.store(out, encode(steps, kernel.out, kernel.saturate))
+            codes = encode_integers(steps, zero(place) if kernel.zero_point else 0, kernel.out)
+        else:
+            if kernel.zero_point:
+                steps -= steps.like(0) - zero(place)  # unlike adding 0, this keeps the sign of -0
+            codes = encode(steps, kernel.out, kernel.saturate)
+        place.store(out, codes)
 
 
 def dequantize(kernel: Kernel, sweep: Sweep, x: Any, scales: Any, zeros: Any, out: Any) -> None:

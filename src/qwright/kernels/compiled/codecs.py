@@ -8,12 +8,14 @@ import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from qwright.kernels.compiled.lanes import F16, F32, I32, Lanes, Place
+from qwright.kernels.compiled.lanes import F16, F32, I32, Lanes, Operand, Place
 from qwright.kernels.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, FORMATS, Float, Integer
 
 EXPONENT = 0x7F800000
 QUIET_NAN = 0x7FC00000
 MANTISSA_BITS = 23
+_WHOLE = 1.5 * 2**MANTISSA_BITS  # around which float32 holds only whole numbers
+_BELOW_ALL_CODES = -(2.0**17)  # whatever the zero point
 
 
 def load(place: Place, array: Any, name: str) -> Lanes:
@@ -24,6 +26,17 @@ def load_data(place: Place, array: Any, name: str) -> Lanes:
     """As `load`, from an array that is read once, front to back."""
     place.prefetch(array, 8 * np.dtype(name).itemsize)
     return load(place, array, name)
+
+
+def load_integers(place: Place, array: Any, name: str) -> Lanes:
+    codes = place.load(array, 8 * np.dtype(name).itemsize)
+    return _extended(codes.cast("zext", I32), _integer_format(name))
+
+
+def with_float16_digits(values: Lanes) -> Lanes:
+    """Round to float16's mantissa, with ties away from zero, and keep float32's range."""
+    last_place = 1 << (MANTISSA_BITS - np.finfo(FLOAT16).nmant)
+    return ((values.bits() + last_place // 2) & -last_place).as_float()
 
 
 def rounded(values: Lanes, source: str, name: str) -> Lanes:
@@ -49,15 +62,46 @@ def _decode(codes: Lanes, name: str) -> Lanes:
     form = FORMATS[dtype]
     if isinstance(form, Float):
         return _decode_float(wide, form)
+    return _extended(wide, form).cast("sitofp", F32)
+
+
+def _extended(wide: Lanes, form: Integer) -> Lanes:
     if form.lowest < 0:
-        wide = (wide << (32 - form.bits)) >> (32 - form.bits)
-    elif form.bits < 8:
-        wide &= form.highest
-    return wide.cast("sitofp", F32)
+        return (wide << (32 - form.bits)) >> (32 - form.bits)
+    return wide & form.highest if form.bits < 8 else wide
+
+
+def encode_integers(values: Lanes, zero_point: Operand, name: str) -> Lanes:
+    """Round to nearest even, add the zero point, and saturate. NaN gives the lowest code."""
+    form, bits = _integer_format(name), 8 * np.dtype(name).itemsize
+    # One addition rounds, and leaves the integer in the low bits. Larger sums have larger bits.
+    anchored = (values.at_least(_BELOW_ALL_CODES) + _WHOLE).bits()
+    codes = anchored + (anchored.like(zero_point) - _bits(_WHOLE))
+    if form.bits == bits:
+        return _saturated(codes, bits, is_signed=form.lowest < 0)
+    codes = _saturated(codes, bits, is_signed=True)
+    return codes.at_least(form.lowest).at_most(form.highest) & ((1 << form.bits) - 1)
+
+
+def _saturated(codes: Lanes, bits: int, *, is_signed: bool) -> Lanes:
+    if bits == 8 and codes.width == 32 and _has("avx2") and not _has("avx512f"):
+        # AVX2 packs each half of a register apart. LLVM mends the order three times, and this once.
+        a, b, c, d = (codes.pick(range(first, first + 8)) for first in range(0, 32, 8))
+        words = a.packed("x86.avx2.packssdw", b), c.packed("x86.avx2.packssdw", d)
+        mixed = words[0].packed(f"x86.avx2.pack{'s' if is_signed else 'u'}swb", words[1])
+        return mixed.pick([4 * group + i for group in (0, 4, 1, 5, 2, 6, 3, 7) for i in range(4)])
+    lowest = -(1 << (bits - 1)) if is_signed else 0
+    return codes.at_least(lowest).at_most(lowest + (1 << bits) - 1).cast("trunc", ir.IntType(bits))
+
+
+def _integer_format(name: str) -> Integer:
+    form = FORMATS[np.dtype(name)]
+    assert isinstance(form, Integer)
+    return form
 
 
 def encode(values: Lanes, name: str, saturate: bool = False) -> Lanes:
-    """Round to nearest even. Values for an integer format must be whole already."""
+    """Round to nearest even, in a float format."""
     dtype = np.dtype(name)
     if dtype == FLOAT32:
         return values.bits()
@@ -68,10 +112,8 @@ def encode(values: Lanes, name: str, saturate: bool = False) -> Lanes:
     if dtype == BFLOAT16:
         bits = values.bits()
         codes = (bits + 0x7FFF + ((bits >> 16) & 1)).unless(values.is_nan(), bits | QUIET_NAN) >> 16
-    elif isinstance(form, Integer):
-        codes = values.at_least(form.lowest).at_most(form.highest).cast("fptosi", I32)
-        codes &= (1 << form.bits) - 1
     else:
+        assert isinstance(form, Float)
         codes = _encode_float(values, form, saturate)
     return codes.cast("trunc", element)
 
@@ -118,5 +160,9 @@ def _bits(value: float) -> int:
 
 def _has_float16_instructions() -> bool:
     """Without them LLVM calls a helper library, which numba does not link."""
+    return _has("f16c") or platform.machine().lower() in ("arm64", "aarch64")
+
+
+def _has(feature: str) -> bool:
     _triple, _cpu, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+f16c" in features or platform.machine().lower() in ("arm64", "aarch64")
+    return f"+{feature}" in features.split(",")

@@ -108,12 +108,19 @@ class Lanes:
         return Lanes(self.builder, picked)
 
     def call(self, name: str) -> "Lanes":
-        """An LLVM intrinsic on floats, such as `rint` or `fabs`."""
+        """An LLVM intrinsic on floats, such as `fabs`."""
         signature = ir.FunctionType(self.value.type, [self.value.type])
         function = cgutils.get_or_insert_function(
             self.builder.module, signature, f"llvm.{name}.v{self.width}f32"
         )
         return Lanes(self.builder, self.builder.call(function, [self.value]))
+
+    def packed(self, name: str, other: "Lanes") -> "Lanes":
+        """An LLVM intrinsic that narrows two vectors of integers into one."""
+        result = ir.VectorType(ir.IntType(self.value.type.element.width // 2), 2 * self.width)
+        signature = ir.FunctionType(result, [self.value.type] * 2)
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
+        return Lanes(self.builder, self.builder.call(function, [self.value, other.value]))
 
 
 @dataclass(frozen=True)
