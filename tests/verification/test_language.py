@@ -161,7 +161,7 @@ def test_decoding_feeds_the_cache_back(monkeypatch):
     feeds, real = [], Session.run
     monkeypatch.setattr(Session, "run", lambda self, feed: feeds.append(feed) or real(self, feed))
     report = qwright.compare(cached(), cached(), data=[CACHED_FEED])
-    first, second = [feed for feed in feeds if feed["input_ids"].shape == (2, 1)][:2]
+    first, second = [feed for feed in feeds if feed["input_ids"].shape == (2, 1)][:4:2]  # in turns
     assert [second[name].shape[1] for name in CACHED_FEED] == [1, 8, 1, 7]
     assert second["position_ids"].tolist() == [[7], [7]]
     np.testing.assert_array_equal(second["past.0"][:, -1:], TABLE[first["input_ids"]])

@@ -254,4 +254,4 @@ def test_a_prompt_keeps_the_length_that_was_asked_for(feeds):
     prompt = next(feed for feed in reversed(feeds) if feed["input_ids"].shape[1] > 1)
     assert [prompt[name].shape[1] for name in CACHED_FEED] == [70, 73, 70, 3]
     assert prompt["position_ids"][0].tolist() == list(range(3, 73))
-    assert not report.timing.in_turns and report.timing.decoding_ratio_interval
+    assert report.timing.in_turns and report.timing.decoding_ratio_interval

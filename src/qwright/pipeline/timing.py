@@ -15,10 +15,9 @@ from qwright.verification.latency import Median, ratio_of, take_turns
 from qwright.verification.speed import (
     NO_CACHE_NOTE,
     Run,
-    Speed,
     decodes_without_context,
     runner,
-    speed_of,
+    speeds_of,
 )
 from qwright.verification.workload import Workload
 
@@ -62,25 +61,26 @@ def time_both(
     decoders: Sequence[Decoder | None],
     seconds: float,
 ) -> None:
-    """Time two models in turns, or one at a time if they are big or both have a decoder."""
+    """Time two models in turns, or one at a time if they are big. With decoders, steps too."""
+    in_turns = max(report.before.bytes, report.after.bytes) <= TIMED_UP_TO
     progress("Timing both models")
     try:
         if len(known := list(filter(None, decoders))) == 2:
-            _time_decoders(report, workload.as_prompt(known[0]), loaders, known, seconds)
+            _time_decoders(report, workload.as_prompt(known[0]), loaders, known, seconds, in_turns)
         else:
-            _time_runs(report, workload, loaders, seconds)
+            _time_runs(report, workload, loaders, seconds, in_turns)
     except RunError as error:  # as for bfloat16, which runs only as its twin
         report.notes.append(f"The models were not timed: {error}.")
 
 
 def _time_runs(
-    report: Report, workload: Workload, loaders: Sequence[Loader], seconds: float
+    report: Report, workload: Workload, loaders: Sequence[Loader], seconds: float, in_turns: bool
 ) -> None:
     def loaded(load: Loader) -> Callable[[], object]:
         run, convert = load()
         return functools.partial(run, convert(workload.feed))
 
-    if in_turns := max(report.before.bytes, report.after.bytes) <= TIMED_UP_TO:
+    if in_turns:
         before, after = take_turns(list(map(loaded, loaders)), seconds)
     else:
         before, after = (take_turns([loaded(load)], seconds / 2)[0] for load in loaders)
@@ -93,17 +93,22 @@ def _time_decoders(
     loaders: Sequence[Loader],
     decoders: Sequence[Decoder],
     seconds: float,
+    in_turns: bool,
 ) -> None:
-    def timed(load: Loader, decoder: Decoder) -> Speed:
+    def loaded(load: Loader, decoder: Decoder) -> tuple[Run, Decoder, Feed]:
         run, convert = load()
-        return speed_of(run, decoder, convert(prompt.feed), seconds / 2)
+        return run, decoder, convert(prompt.feed)
 
-    old, new = map(timed, loaders, decoders)
-    _enter(report, prompt, old.prompt_ms, new.prompt_ms, in_turns=False)
+    if in_turns:
+        old, new = speeds_of(list(map(loaded, loaders, decoders)), seconds)
+    else:
+        pairs = zip(loaders, decoders, strict=True)
+        old, new = (speeds_of([loaded(*pair)], seconds / 2)[0] for pair in pairs)
+    _enter(report, prompt, old.prompt_ms, new.prompt_ms, in_turns=in_turns)
     old.enter(report.before, report.notes)
     new.enter(report.after, report.notes)
     if report.timing is not None and old.step_ms and new.step_ms:
-        ratio = ratio_of(old.step_ms, new.step_ms, in_turns=False)
+        ratio = ratio_of(old.step_ms, new.step_ms, in_turns=in_turns)
         report.timing.decoding_ratio, report.timing.decoding_ratio_interval = ratio
     report.notes += [NO_CACHE_NOTE] * any(map(decodes_without_context, decoders))
 

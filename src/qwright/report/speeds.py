@@ -33,12 +33,14 @@ def speeds(report: Report) -> Iterator[Figures]:
         return
     values = old.prompt_tokens_per_second, new.prompt_tokens_per_second
     intervals = old.prompt_interval, new.prompt_interval
-    yield Figures("prompt", threads, values, intervals, _ratio(*values), _of_rates(bounds))
+    ratio = 1 / timing.ratio if timing and timing.ratio else _ratio(*values)
+    yield Figures("prompt", threads, values, intervals, ratio, _of_rates(bounds))
     values = old.decoding_tokens_per_second, new.decoding_tokens_per_second
     if values != (None, None):
         intervals = old.decoding_interval, new.decoding_interval
+        ratio = 1 / timing.decoding_ratio if timing and timing.decoding_ratio else _ratio(*values)
         bounds = timing.decoding_ratio_interval if timing else None
-        yield Figures("decoding", threads, values, intervals, _ratio(*values), _of_rates(bounds))
+        yield Figures("decoding", threads, values, intervals, ratio, _of_rates(bounds))
 
 
 def _ratio(old: float | None, new: float | None) -> float | None:

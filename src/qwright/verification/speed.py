@@ -1,8 +1,9 @@
-"""A language model's speed on a prompt and in decoding, with no other model in memory."""
+"""A language model's speed on a prompt and in decoding."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,12 +21,12 @@ NO_CACHE_NOTE = "Where there is no KV cache, a step of decoding was timed as a r
 _MOST_STEPS = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class Speed:
     rows: int
     tokens: int  # of the prompt, in all rows
     prompt_ms: Sequence[float]  # for each run
-    step_ms: Sequence[float]  # for each step of decoding
+    step_ms: list[float] = field(default_factory=list)  # for each step of decoding
     refusal: str | None = None  # why there are no steps
 
     def enter(self, summary: ModelSummary, notes: list[str]) -> None:
@@ -43,16 +44,22 @@ def runner(file: Path) -> Run:
     return Session(file, optimized=True, threads=THREADS).run
 
 
-def speed_of(run: Run, decoder: Decoder, prompt: Feed, seconds: float) -> Speed:
-    """Spends about `seconds` on the prompt and as long on decoding, beyond a run of each."""
-    outputs: dict[str, Any] = {}
-    (prompt_ms,) = take_turns([lambda: outputs.update(run(prompt))], seconds)
-    ids = prompt[decoder.ids]
-    try:
-        steps = interruptibly(lambda: _enough(_steps(run, decoder, prompt, outputs), seconds))
-    except RunError as error:  # it takes no step of this form, or its context is full
-        return Speed(len(ids), ids.size, prompt_ms, (), str(error))
-    return Speed(len(ids), ids.size, prompt_ms, steps)
+def speeds_of(models: Sequence[tuple[Run, Decoder, Feed]], seconds: float) -> list[Speed]:
+    """Time models in turns: about `seconds` on their prompts, and as long on decoding."""
+    outputs: list[dict[str, Any]] = [{} for _ in models]
+
+    def read_prompt(index: int) -> None:
+        run, _, prompt = models[index]
+        outputs[index].update(run(prompt))
+
+    prompts = take_turns([functools.partial(read_prompt, n) for n in range(len(models))], seconds)
+    speeds = [
+        Speed(len(prompt[decoder.ids]), prompt[decoder.ids].size, times)
+        for (_, decoder, prompt), times in zip(models, prompts, strict=True)
+    ]
+    steps = [_steps(*model, own) for model, own in zip(models, outputs, strict=True)]
+    interruptibly(lambda: _decode_in_turns(speeds, steps, seconds))
+    return speeds
 
 
 def decodes_without_context(decoder: Decoder) -> bool:
@@ -62,18 +69,23 @@ def decodes_without_context(decoder: Decoder) -> bool:
 
 def _steps(run: Run, decoder: Decoder, feed: Feed, outputs: Mapping[str, Any]) -> Iterator[float]:
     """Yield the milliseconds that each step takes."""
-    for _ in range(1 + _MOST_STEPS):
+    while True:
         feed = decoder.following(feed, outputs) if decoder.cache else decoder.shortened(feed, 1)
         start = time.perf_counter()
         outputs = run(feed)
         yield 1000 * (time.perf_counter() - start)
 
 
-def _enough(steps: Iterator[float], seconds: float) -> list[float]:
-    next(steps)  # warms up the kernels for one token
-    times = []
-    for taken in steps:
-        times.append(taken)
-        if has_run_enough(len(times), sum(times) / 1000, seconds):
-            break
-    return times
+def _decode_in_turns(
+    speeds: Sequence[Speed], steps: Sequence[Iterator[float]], seconds: float
+) -> None:
+    for turn in range(1 + _MOST_STEPS):
+        for speed, own in zip(speeds, steps, strict=True):
+            try:
+                if speed.refusal is None:
+                    taken = next(own)
+                    speed.step_ms += [taken] * (turn > 0)  # the first warms the kernels up
+            except RunError as error:  # it takes no step of this form, or its context is full
+                speed.step_ms, speed.refusal = [], str(error)
+        if has_run_enough(turn, sum(sum(speed.step_ms) for speed in speeds) / 1000, seconds):
+            return
