@@ -23,6 +23,18 @@ def ort_dynamic(model, _data, out, **options):
     quantize_dynamic(model, out, ["MatMul", "Gemm", "Gather"], per_channel=True, **options)
 
 
+def ort_optimized(model, _data, out, **options):
+    """Its transformer optimizer first, which fuses attention, norms and Gelu where it can."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    fused = optimize_model(str(model), "bert", opt_level=0).model
+    options["extra_options"] = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    kinds = ["MatMul", "Gemm", "Gather", "Attention"]
+    quantize_dynamic(fused, out, kinds, per_channel=True, **options)
+
+
 def ort_static(model, data, out, method="MinMax", **options):
     import onnx
     from onnxruntime import quantization as q
@@ -92,6 +104,8 @@ RECIPES = {
     "qwright": (with_qwright, {}),
     "ORT dynamic": (ort_dynamic, {}),
     "ORT dynamic, 7-bit": (ort_dynamic, {"reduce_range": True}),
+    "ORT optimizer, dynamic": (ort_optimized, {}),
+    "ORT optimizer, dynamic, 7-bit": (ort_optimized, {"reduce_range": True}),
     "ORT static": (ort_static, {}),
     "ORT static, 7-bit": (ort_static, {"reduce_range": True}),
     "ORT static, 7-bit, percentile": (ort_static, {"reduce_range": True, "method": "Percentile"}),

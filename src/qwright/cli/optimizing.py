@@ -6,9 +6,11 @@ import typer
 
 import qwright
 from qwright.cli.options import (
+    Allow,
     Data,
     Dims,
     Json,
+    LatencyAt,
     Layout,
     Model,
     NoVerify,
@@ -18,6 +20,7 @@ from qwright.cli.options import (
     Preprocessor,
     Quiet,
     ReportFile,
+    Skip,
     Soc,
     State,
     Target,
@@ -35,13 +38,10 @@ def optimize(
     model: Model,
     output: Output,
     target: Target = "onnx",
-    allow: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Also apply this rule. Repeatable.")
-    ] = None,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Do not apply this rule. Repeatable.")
-    ] = None,
+    allow: Allow = None,
+    skip: Skip = None,
     dim: Dims = None,
+    latency_at: LatencyAt = None,
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="Convert the model to this opset first.")
     ] = None,
@@ -72,6 +72,7 @@ def optimize(
                 allow=allow or (),
                 skip=skip or (),
                 dim=sizes(dim),
+                latency_at=sizes(latency_at, "--latency-at"),
                 opset=opset,
                 data=data,
                 **data_options(tokenizer, preprocessor, mean, std, text_field, state),

@@ -5,25 +5,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from qwright.graph.hub import names_folder
 from qwright.graph.load import ModelLike
 from qwright.graph.skeleton import Skeleton
-from qwright.pipeline.arguments import data_options, names, pattern
+from qwright.pipeline.arguments import data_options, latency_sizes, names, pattern
 from qwright.pipeline.checking import check_result
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.deploying import Deployment
 from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.quantizing import quantize_folder
 from qwright.pipeline.job import OutputLike, start
+from qwright.pipeline.optimizing import rules_for
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide, widen_intervals
 from qwright.pipeline.searching import missed
+from qwright.pipeline.timing import time_result
 from qwright.pipeline.trials import Outcome
+from qwright.pipeline.workload import set_sizes
 from qwright.quantization.allocation.goal import Goal, Metric
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import using
-from qwright.report import Fidelity, SearchReport, Status
+from qwright.report import Fidelity, InputError, SearchReport, Status
 from qwright.runtime.data import DataLike
-from qwright.targets import target_named
+from qwright.targets import Target, target_named
 from qwright.verification.bar import Bar
+
+_CHANGE_THE_FORMAT = ("lower-qdq", "raise-qoperators")
 
 
 def quantize(
@@ -65,6 +70,9 @@ def quantize(
     text_field: str | Iterable[str] = (),
     state: Mapping[str, str] | None = None,
     layout: str | None = None,
+    allow: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    latency_at: Mapping[str, int] | None = None,
 ) -> Result:
     """Store weights in fewer bits, in the forms that the target runs fastest.
 
@@ -73,6 +81,8 @@ def quantize(
     """
     patterns = [pattern("--keep", text) for text in names(keep)]
     chosen, formats = target_named(target), "int8" if to is None else to
+    allowed, skipped = names(allow), names(skip)
+    _check_rules(chosen, allowed, skipped)
     settings = Settings(
         chosen,
         patterns,
@@ -88,6 +98,9 @@ def quantize(
         symmetric,
         accuracy_level,
         mixes_widths=activations is None,
+        allow=allowed,
+        skip=skipped,
+        latency_at=latency_sizes(latency_at),
     )
     has_data = data is not None or eval_data is not None
     goal = Goal.of(
@@ -107,6 +120,7 @@ def quantize(
     ) -> Result:
         with start(model, output, data, dim, options=options, task=task) as job:
             fitted = divide(job, job.read(eval_data, options, "--eval-data"))
+            set_sizes(job, request.settings.latency_at, is_timed=verify and deployment.is_timed)
             with using(cluster):
                 planner = Planner(job, fitted, request, outlives_scratch=output is None)
                 found, conversion, bar = (
@@ -135,6 +149,17 @@ def quantize(
     )
 
 
+def _check_rules(target: Target, allow: Sequence[str], skip: Sequence[str]) -> None:
+    """Refuse unknown rules, and those that only make sense on the quantized result."""
+    for rule in rules_for(target, allow, skip):
+        if rule.name in allow and (rule.changes_interface or rule.name in _CHANGE_THE_FORMAT):
+            what = "inputs and outputs" if rule.changes_interface else "format"
+            raise InputError(
+                f"The rule '{rule.name}' changes a quantized model's {what}. Leave it out, and run"
+                f" `qwright optimize --allow {rule.name}` afterwards."
+            )
+
+
 def _deliver(
     conversion: Conversion,
     goal: Goal,
@@ -149,7 +174,9 @@ def _deliver(
     job, target, verify = conversion.job, conversion.settings.target, conversion.verify
     draft = job.draft(Skeleton.of(job.model))
     verdict = job.verify(draft, Fidelity.LOSSY, bar) if verify else None
-    report = job.report("quantize", target.name, draft, verdict, timed=deployment.is_timed)
+    report = job.report("quantize", target.name, draft, verdict)
+    if deployment.is_timed:
+        time_result(job, report, draft)
     if outcome is not None and outcome.fitted is not None and job.calibration is not None:
         widen_intervals(report.verification, outcome.fitted)
     conversion.enter(report, draft)

@@ -152,7 +152,7 @@ class TokenRegion:
         self.axes |= dict.fromkeys(filter(is_read, node.outputs), axis)
 
     def _find_gates(self) -> None:
-        """Take out each Mul or Where with a mask whose result leaves, and is read nowhere inside."""
+        """Take out each Mul or Where with a mask whose result is read nowhere inside."""
         for node, inputs in list(self.steps.items()):
             result = node.outputs[0]
             inside = [index for index in inputs if node.inputs[index] in self.axes]

@@ -29,6 +29,7 @@ Axes: TypeAlias = dict[int, int]
 
 _Finder: TypeAlias = Callable[[ir.Node, int, Shape, Editor], Axes | None]
 _MAT_MUL_N_BITS = f"{MICROSOFT}.MatMulNBits"
+PACKED, READ = "real_tokens", "read_tokens"  # end the names of tensors that have only those
 PRODUCTS = ("MatMul", "Gemm", _MAT_MUL_N_BITS, MULTI_HEAD_ATTENTION)
 
 

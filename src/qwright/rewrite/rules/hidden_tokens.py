@@ -14,6 +14,7 @@ from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
 from qwright.rewrite.selections import Selection
 from qwright.rewrite.token_regions import Gate, TokenRegion
 from qwright.rewrite.tokenwise import (
+    PACKED,
     PRODUCTS,
     detach_shapes,
     free_leading_sizes,
@@ -139,7 +140,7 @@ def _pack(region: TokenRegion, selections: list[Selection], build: Builder) -> N
             if (index or region.packs_queries(attention)) and value not in region.axes:
                 edit.set_input(attention.kernel, index, packing.pack(value, 1, 3))
     for value in region.axes:
-        edit.resize(value, "packed")
+        edit.resize(value, PACKED)
     for node, attention in region.attentions.items():
         packed = [region.packs_queries(attention), True, True]
         edit.replace(node.outputs[0], packing.attend(attention, packed, widths[node]))

@@ -14,6 +14,7 @@ from qwright.rewrite.rule import rule
 from qwright.rewrite.selections import Selection
 from qwright.rewrite.tokenwise import (
     PRODUCTS,
+    READ,
     Axes,
     detach_shapes,
     free_leading_sizes,
@@ -50,7 +51,7 @@ def compute_only_read_tokens(node: ir.Node, edit: Editor) -> None:
                     taken[value, own_axis] = selection.take(value, own_axis, Builder(edit, step))
                 edit.set_input(step, index, taken[value, own_axis])
     for value in results:
-        edit.resize(value, "read")
+        edit.resize(value, READ)
     result = required(node)
     if selection.drops_axis:
         result = op_with_list(edit, node, "Squeeze", result, "axes", [selection.axis]).outputs[0]
