@@ -177,3 +177,26 @@ def fuse_gemm(node: ir.Node, edit: Editor) -> Outcome:
             edit.replace(node.outputs[0], edit.op(node, "Gemm", *matmul.inputs, bias))
             return None
     return None
+
+
+@rule("Reshape", Fidelity.ROUNDING)
+def unflatten_gemm(node: ir.Node, edit: Editor) -> None:
+    """A Gemm between Reshapes that join and part its rows, as in GPT-2, becomes MatMul -> Add."""
+    gemm = feeder(node, "Gemm")
+    first = gemm and feeder(gemm, "Reshape")
+    if gemm is None or first is None or any(producer(value, DQ) for value in gemm.inputs):
+        return
+    plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+    if any(attribute(gemm, name, value) != value for name, value in plain.items()):
+        return
+    rows, weight, bias = required(first), required(gemm, 1), operand(gemm, 2)
+    source, matrix = edit.shapes.shape(rows), edit.shapes.shape(weight)
+    if not source or not matrix or len(source) < 3 or source[-1] != matrix[0]:
+        return
+    if producer(rows, DQ) or (bias is not None and edit.shapes[bias].rank not in (0, 1)):
+        return
+    wanted, target = (*source[:-1], matrix[1]), operand(node, 1)
+    asked = None if target is None else edit.shapes[target].values
+    if wanted in (edit.shapes.shape(node.outputs[0]), None if asked is None else tuple(asked)):
+        product = edit.op(node, "MatMul", rows, weight)
+        edit.replace(node.outputs[0], edit.op(node, "Add", product, bias) if bias else product)

@@ -21,6 +21,7 @@ from qwright.verification.layers.naming import KeepPatterns, has_weight, princip
 from qwright.verification.layers.noise import decibels
 from qwright.verification.layers.quantizers import DYNAMIC, shares
 from qwright.verification.layers.side import Side
+from qwright.verification.layers.tokens import with_same_tokens
 from qwright.verification.layers.twins import Pair, Twins
 from qwright.verification.layers.vetting import next_twins
 
@@ -47,6 +48,7 @@ def layer_errors(
     try:
         with tempfile.TemporaryDirectory(dir=scratch) as folder, np.errstate(all="ignore"):
             progress("Matching the models' tensors")
+            original = with_same_tokens(original, result)
             sides = (Side(model, judge.signature, Path(folder)) for model in (original, result))
             pair = Pair(*(_surveyed(side, feeds[0]) for side in sides))
             return _report(pair, match(pair), feeds, judge)
