@@ -134,6 +134,7 @@ def passes():
         "elementwise": "a = Mul(x, g) b = Add(a, x) c = Sub(b, g) y = Mul(c, x)",
         "transcendental": "y = Gelu(x)",
         "normalization": "y = LayerNormalization(x, g, g)",
+        "skip normalization": "y = com.microsoft.SkipLayerNormalization(x, x, g, g)",
         "softmax": "y = Softmax(x)",
         "transpose": "y = Transpose<perm = [0, 2, 1]>(x)",
         "quantize": "y = QuantizeLinear(x, s, z)",

@@ -10,7 +10,8 @@ from scipy.optimize import nnls
 
 from benchmarks import cost_graphs, harness
 from qwright.quantization.timing.graphs import graph_time
-from qwright.quantization.timing.sizes import Sizes, shapes_in
+from qwright.quantization.timing.sizes import Sizes
+from qwright.runtime.resizing import shapes_of
 from qwright.targets.costs import Costs
 from qwright.targets.x86 import WITH_VNNI, WITHOUT_VNNI
 
@@ -19,7 +20,7 @@ ROUNDS = 15
 
 
 def predicted(model, feed, costs):
-    return graph_time(model.graph, Sizes(model, shapes_in(feed)), costs)
+    return graph_time(model.graph, Sizes(model, shapes_of(feed)), costs)
 
 
 def amounts(graph, channel_block):

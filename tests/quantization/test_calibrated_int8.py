@@ -260,7 +260,7 @@ def test_a_small_sensitive_layer_computes_in_float():
         w=normal(256, 1024),
     )
     x = 50 * normal(16, 20, 1) + normal(16, 20, 8)  # the layer cancels most of its input
-    result = qwright.quantize(model, data={"x": x})
+    result = qwright.quantize(model, data={"x": x}, ranges="dynamic")
     assert [(d.nodes, "accuracy" in d.reason) for d in result.report.declined] == [
         (["small"], True)
     ]

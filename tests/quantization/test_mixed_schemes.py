@@ -30,10 +30,16 @@ UNSEEN, *TEXTS = ({"input_ids": ids} for ids in RNG.integers(0, 400, (17, 1, 48)
 @pytest.mark.parametrize("options", [{}, {"data": TEXTS}, {"data": TEXTS, "min_sqnr": 30}])
 def test_a_layer_with_outlier_tokens_gets_8_bit_blocks(options):
     model = text_model(300)
-    result = qwright.quantize(model, **options)
-    assert fired(result)["int8-blocked"] == 1 and "MatMulNBits" in operators(result)
+    result = qwright.quantize(model, latency_at={"S": 1}, **options)
+    assert fired(result)["int8-blocked"] and "MatMulNBits" in operators(result)
     assert sqnr(run(model, UNSEEN)["y"], run(result, UNSEEN, optimized=True)["y"]) > 30
     assert result.report.after.bytes < 0.27 * result.report.before.bytes
+
+
+@pytest.mark.parametrize("options", [{}, {"data": TEXTS}])
+def test_on_many_rows_blocks_are_slower_than_float_and_give_way_to_it(options):
+    result = qwright.quantize(text_model(300), **options)
+    assert "MatMulNBits" not in operators(result) and fired(result)["int8-weight"] == 1
 
 
 def test_without_outliers_every_layer_keeps_the_fastest_kernel():

@@ -213,7 +213,7 @@ class Conversion:
         if (share := waiting / job.summary().bytes) > 0.5:
             self.warnings.append(
                 f"Convolutions hold {share:.0%} of the weights. They are stored as int8 but compute"
-                " in float: with --data they get integer kernels, which are faster."
+                " in float: with --data they get integer kernels, where those are faster."
             )
         if not self.samples and settings.effort != "low" and may_use_8_bit_blocks(plan, settings):
             try:

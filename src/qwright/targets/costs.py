@@ -64,6 +64,7 @@ class Costs:
     integer_elementwise: float
     transcendental: float
     normalization: float
+    skip_normalization: float  # SkipLayerNormalization, which the runtime makes of an Add and one
     softmax: float
     find_range: float
     quantize: float

@@ -39,6 +39,7 @@ WITHOUT_VNNI = Costs(
     integer_elementwise=8.3,
     transcendental=49,
     normalization=29,
+    skip_normalization=290,
     softmax=23.5,
     find_range=5.9,
     quantize=15.7,

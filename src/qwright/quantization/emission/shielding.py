@@ -13,7 +13,8 @@ def shield(edit: Editor) -> None:
     for node in list(all_nodes(edit.model)):
         if operator(node) == "Add":
             _transpose_before_dequantizing(node, edit)
-            _keep_product_in_integers(node, edit)
+            if _follows_integer_product(node, edit) or _precedes_norm(node, edit):
+                edit.replace(node.outputs[0], edit.op(node, "Sum", *node.inputs))  # never fused
         elif operator(node) == Q:
             _pool_before_quantizing(node, edit)
         else:
@@ -51,12 +52,24 @@ def _transpose_before_dequantizing(add: ir.Node, edit: Editor) -> None:
             edit.set_input(add, index, edit.op(add, "Reshape", value, same))
 
 
-def _keep_product_in_integers(add: ir.Node, edit: Editor) -> None:
-    """Keep the runtime from making a float Gemm of an integer MatMul and an Add."""
+def _follows_integer_product(add: ir.Node, edit: Editor) -> bool:
+    """Return whether the runtime would make a float Gemm of an integer MatMul and this Add."""
     for value in add.inputs:
         product = producer(value, "MatMul")
         if product is not None and all(NodeUnit.around(product).inputs):
             given = edit.shapes[required(product)]
-            if given.rank in (None, 2) or given.static_shape() is not None:
-                edit.replace(add.outputs[0], edit.op(add, "Sum", *add.inputs))
-            return
+            return given.rank in (None, 2) or given.static_shape() is not None
+    return False
+
+
+def _precedes_norm(add: ir.Node, edit: Editor) -> bool:
+    """Return whether the runtime would make a SkipLayerNormalization of it.
+
+    That kernel takes five times as long as the Add and the LayerNormalization together.
+    """
+    readers = map(operator, add.outputs[0].consumers())
+    return (
+        edit.target.trusts_costs
+        and "LayerNormalization" in readers
+        and all(value and edit.shapes[value].rank == 3 for value in add.inputs)
+    )

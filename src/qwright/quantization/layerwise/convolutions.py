@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from qwright.graph.walk import nodes_under
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.calibration.activations import Activation, clamped_output
@@ -47,9 +48,13 @@ def quantized_outputs(plan: Plan, evidence: Evidence) -> dict[ir.Node, QuantPara
     One that is computed in float is, if integer convolutions read it, so that a residual chain
     goes on in integers.
     """
+    if evidence.calibration is None:
+        return {}
     integer = {c.node for c in plan.converted() if c.layer.window and c.input_params}
     params = _image_params(evidence)
-    images = {x.writer: x for x in evidence.images if x.writer and x.value in params}
+    by_writer = {x.writer: x for x in evidence.images if x.value in params}
+    nodes = nodes_under(evidence.calibration.model.graph)
+    images = {node: by_writer[node] for node in nodes if node in by_writer}
 
     def is_read(image: Activation) -> bool:
         return not integer.isdisjoint(image.value.consumers())
@@ -57,7 +62,7 @@ def quantized_outputs(plan: Plan, evidence: Evidence) -> dict[ir.Node, QuantPara
     written: set[ir.Value | None] = set()  # in integers
     summable: set[ir.Value | None] = set()
     connectors: set[ir.Node] = set()  # that could compute in integers
-    for node, image in images.items():  # in the graph's order
+    for node, image in images.items():
         is_wanted = not image.readers or not integer.isdisjoint(around(image))
         given = summable if len(node.inputs) > 1 else written
         if node.op_type != "Conv" and is_wanted and given.issuperset(node.inputs):

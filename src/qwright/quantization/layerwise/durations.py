@@ -94,7 +94,7 @@ class Durations:
 
     def _runs_of(self, layer: Layer) -> _Runs:
         """Rows follow from the shapes. Where those are not known, the samples tell."""
-        seen = self._evidence.rows(layer) / self._evidence.sample_count
+        seen = self._evidence.rows(layer) / self._evidence.sample_count * self._sizes.growth
         if layer.window:
             rows = self._sizes.elements(layer.node.outputs[0]) / layer.matrix.shape[1]
         else:
@@ -127,7 +127,7 @@ class Durations:
             yield Edge(list(dict.fromkeys(nodes)), time, meets_float)
 
     def _elements(self, image: Activation) -> int:
-        seen = image.statistics.elements // self._evidence.sample_count
+        seen = round(image.statistics.elements / self._evidence.sample_count * self._sizes.growth)
         return self._sizes.elements(image.value) or seen
 
 

@@ -1,6 +1,6 @@
 """The time of a whole graph, float or quantized, as ONNX Runtime folds, fuses and lays it out.
 
-A body counts once, and a node whose shapes are not known counts for nothing.
+A body counts once, an If as its slower branch, and a node of unknown shape for nothing.
 """
 
 import enum
@@ -18,7 +18,7 @@ from qwright.graph.operators import (
     required,
 )
 from qwright.graph.units import NodeUnit
-from qwright.graph.walk import nodes_under, subgraphs
+from qwright.graph.walk import subgraphs
 from qwright.quantization.timing.layers import Convolution, MatrixProduct, Recurrence
 from qwright.quantization.timing.sizes import Sizes
 from qwright.targets.costs import Costs
@@ -41,7 +41,7 @@ _ATTENTION = {"Attention", "QAttention", "MultiHeadAttention"}
 
 
 def graph_time(graph: ir.Graph, sizes: Sizes, costs: Costs) -> float:
-    return sum(map(_Run(sizes, costs).time, nodes_under(graph)))
+    return sum(map(_Run(sizes, costs).time, graph))
 
 
 class _Run:
@@ -56,10 +56,10 @@ class _Run:
 
     def time(self, node: ir.Node) -> float:
         given = [x for x in node.inputs if x is not None and not self._is_constant(x)]
-        if not (given or subgraphs(node)):
+        if bodies := subgraphs(node):
+            return max(sum(map(self.time, body)) for body in bodies)
+        if not (given and node.outputs):
             self._folded.update(node.outputs)
-            return 0
-        if not node.outputs or subgraphs(node):
             return 0
         if node.op_type == "Conv":
             return self._convolution(node)
@@ -134,6 +134,13 @@ class _Run:
             self._fuse(self._fuse(self._fuse(node, {"Add"}), {"Mul"}), {"Mul"})
         if name in _TRANSCENDENTAL:
             return costs.transcendental
+        is_residual = name == "Add" and all(
+            len(self._sizes.shape(x) or ()) == 3 for x in node.inputs
+        )
+        if name.startswith("Skip") or (
+            is_residual and self._fuse(node, {"LayerNormalization"}) is not node
+        ):
+            return costs.skip_normalization
         if name.endswith("Normalization") and name != "BatchNormalization":
             return costs.normalization
         if name == "Transpose":  # which copies whole rows if the last axis stays
@@ -178,7 +185,7 @@ class _Run:
         if node.op_type != "MultiHeadAttention":  # it has its own projections
             keys, layer = queries, MatrixProduct(batch * queries, width, 3 * width)
             time = (layer.in_float if node.op_type == "Attention" else layer.in_integers)(costs)
-        scores = attribute(node, "num_heads", 1) * (costs.softmax + costs.output)
+        scores: float = attribute(node, "num_heads", 1) * (costs.softmax + costs.output)
         copies = (
             batch * width * (2 * keys * costs.packing + 2 * (keys + queries) * costs.elementwise)
         )

@@ -10,7 +10,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from qwright.graph.operators import attribute
-from qwright.quantization.timing.sizes import Shape
+from qwright.runtime.resizing import Shape
 from qwright.targets.costs import Costs
 
 _ALIGNMENT = 4  # of channels, without which a convolution is unfolded into a product

@@ -3,23 +3,22 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.walk import required_inputs
 from qwright.quantization.samples import Samples
-from qwright.runtime.session import Feed
+from qwright.runtime.resizing import Shape, shapes_of
 from qwright.runtime.signature import Signature
 from qwright.runtime.sizes import dims_of, guesses, roles_of
 from qwright.shapes import Shapes
 from qwright.shapes.declared import dim_name, name_of_unnamed
 
-Shape = tuple[int, ...]
 _LOOKED_AT = 9  # samples, of which the one of median size counts
 
 
 class Sizes:
-    def __init__(self, model: ir.Model, inputs: Mapping[str, Shape]) -> None:
+    def __init__(self, model: ir.Model, inputs: Mapping[str, Shape], growth: float = 1) -> None:
+        self.growth = growth  # of the inputs, over those of a sample
         # Inference from plain numbers also resolves what no expression of symbols could.
         declared = {x: x.shape for x in required_inputs(model) if x.name in inputs}
         try:
@@ -34,6 +33,7 @@ class Sizes:
     def planned(model: ir.Model, samples: Samples | None, dims: Mapping[str, int]) -> "Sizes":
         """Return those of a typical sample or else of a guess, but with these sizes for `dims`."""
         inputs = _typical(samples) if samples and samples.feeds else _guessed(model)
+        own = dict(inputs)
         for value in required_inputs(model):
             shape = inputs.get(name := str(value.name), ())
             if value.shape is not None and len(value.shape) == len(shape):
@@ -42,7 +42,9 @@ class Sizes:
                     for axis, dim in enumerate(value.shape)
                 )
                 inputs[name] = tuple(map(dims.get, names, shape))
-        return Sizes(model, inputs)
+        changed = (x for x in own if own[x] != inputs[x] and all(own[x]) and all(inputs[x]))
+        growths = (math.prod(inputs[name]) / math.prod(own[name]) for name in changed)
+        return Sizes(model, inputs, next(growths, 1))
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         """Return None for one that depends on the inputs' values, or that these sizes break."""
@@ -55,12 +57,8 @@ class Sizes:
         return 0 if shape is None else math.prod(shape)
 
 
-def shapes_in(feed: Feed) -> dict[str, Shape]:
-    return {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
-
-
 def _typical(samples: Samples) -> dict[str, Shape]:
-    found = [shapes_in(feed) for feed in samples.spread(_LOOKED_AT).feeds]
+    found = [shapes_of(feed) for feed in samples.spread(_LOOKED_AT).feeds]
     found.sort(key=lambda shapes: sum(map(math.prod, shapes.values())))
     return found[len(found) // 2]
 
