@@ -30,6 +30,8 @@ def ort_optimized(model, _data, out, **options):
     from onnxruntime.transformers.optimizer import optimize_model
 
     fused = optimize_model(str(model), "bert", opt_level=0).model
+    if all(entry.domain != "com.microsoft" for entry in fused.opset_import):
+        fused.opset_import.add(domain="com.microsoft", version=1)
     options["extra_options"] = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     kinds = ["MatMul", "Gemm", "Gather", "Attention"]
     quantize_dynamic(fused, out, kinds, per_channel=True, **options)

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from tests.fuzz import (
+    attention_motifs,
     float_motifs,
     gpu_motifs,
     layout_motifs,
@@ -20,6 +21,7 @@ from tests.fuzz.builder import BOOL, F16, F32, MOTIFS, Builder, Value
 from tests.fuzz.wrappers import WRAPPERS, all_nodes, opset_imports
 
 FAMILIES = (
+    attention_motifs,
     float_motifs,
     gpu_motifs,
     layout_motifs,

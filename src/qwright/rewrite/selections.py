@@ -9,9 +9,9 @@ from qwright.graph.operators import attribute, operand, operator, required
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import integers
-from qwright.shapes.dim import at_most
+from qwright.shapes.dim import at_most, newest, substitute, symbols
 
-_FEW = 16  # positions, of an axis whose length is not known
+_USUAL_LENGTH = 32  # of an axis whose length is a symbol
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Selection:
         return all(constant_tensor(value) is not None for value in self.bounds)
 
     def takes_few(self, edit: Editor) -> bool:
-        """Whether it may leave out half of the positions. A Gather could also repeat them."""
+        """Whether it leaves out at least half of the positions."""
         source, result = (edit.shapes.shape(x) for x in (required(self.node), self.node.outputs[0]))
         if source is None or result is None:
             return False
         length, taken = source[self.axis], 1 if self.drops_axis else result[self.axis]
-        if isinstance(length, int) and isinstance(taken, int):
-            return 0 < 2 * taken <= length
-        if self.node.op_type == "Gather":
-            return isinstance(taken, int) and 0 < taken <= _FEW
-        return not at_most(length, 2 * taken + 1)
+        if self.node.op_type == "Slice" and newest(taken) > newest(length):
+            return True  # as many as an input asks for
+        usual = dict.fromkeys([*symbols(length), *symbols(taken)], _USUAL_LENGTH)
+        length, taken = substitute(length, usual), substitute(taken, usual)
+        return bool(at_most(1, taken) and at_most(2 * taken, length))
 
     def take(self, value: ir.Value, axis: int, build: Builder) -> ir.Value:
         """Return the same positions of another tensor. The axis stays."""

@@ -24,12 +24,17 @@ def _has_kernel(target: Target) -> bool:
     return target.has_attention_kernel
 
 
-@rule("MatMul", Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
+@rule(("MatMul", "Attention"), Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
 def fuse_attention(node: ir.Node, edit: Editor) -> Outcome:
     """softmax(Q K' * scale + mask) V becomes ONNX Runtime's MultiHeadAttention."""
-    found = SpelledAttention.ending_in(node, edit)
-    if found is None or edit.shapes[found.values].dtype != ir.DataType.FLOAT:
+    if edit.shapes[required(node)].dtype != ir.DataType.FLOAT:
         return None
+    product = _spelled_out(node, edit) if node.op_type == "Attention" else node
+    found = product and SpelledAttention.ending_in(product, edit)
+    return _fuse(product, found, edit) if product and found else None
+
+
+def _fuse(node: ir.Node, found: SpelledAttention, edit: Editor) -> Outcome:
     if edit.opset < 11:
         return needs_opset("Fused attention", 11)
     operands = (found.queries, found.turned_keys, found.values)
@@ -130,26 +135,28 @@ def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Val
     return build("Reshape", build.transpose(value, order), [0, 0, width])
 
 
-@rule("Attention", Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
-def spell_out_attention(node: ir.Node, edit: Editor) -> None:
-    """Write a plain standard Attention as its products, for `fuse-attention` to take."""
+def _spelled_out(node: ir.Node, edit: Editor) -> ir.Node | None:
+    """Replace a standard Attention that does no more than the kernel. Returns its last product."""
     options = {name for name, stated in node.attributes.items() if stated.value}
     has_more = any(node.inputs[4:]) or any(map(is_read, node.outputs[1:]))
-    if has_more or not options <= {"scale", "softmax_precision"}:
-        return
     queries, keys, values = (edit.shapes.shape(required(node, i)) or () for i in range(3))
+    if has_more or not options <= {"scale", "softmax_precision"}:
+        return None
     if not (len(queries) == len(keys) == len(values) == 4 and _are_heads(queries, keys, values)):
-        return
+        return None
     mask, build = operand(node, 3), Builder(edit, node)
-    if edit.shapes[required(node)].dtype != ir.DataType.FLOAT:
-        return
-    if mask is not None and (edit.shapes.shape(mask) or ())[-1:] != (keys[2],):
-        return  # a shorter one would be padded
+    if mask is not None:  # a shorter one would be padded
+        *sizes, length = edit.shapes.shape(mask) or (None,)
+        pairs = zip(reversed(sizes), reversed(queries[:3]), strict=False)
+        if length != keys[2] or any(size not in (1, whole) for size, whole in pairs):
+            return None
     scale = attribute(node, "scale") or _fixed(queries[3])[0] ** -0.5
     turned = build.transpose(required(node, 1), (0, 1, 3, 2))
-    scores = build("Mul", edit.op(node, "MatMul", required(node), turned), float(scale))
+    scores = build("Mul", build("MatMul", required(node), turned), float(scale))
     if mask is not None and edit.shapes[mask].dtype == ir.DataType.BOOL:
         mask = build("Where", mask, 0.0, -math.inf)
     weights = build("Softmax", scores if mask is None else build("Add", scores, mask))
     weights = build("Where", build("IsNaN", weights), 0.0, weights)
-    edit.replace(node.outputs[0], edit.op(node, "MatMul", weights, required(node, 2)))
+    product = edit.add(node, "MatMul", [weights, required(node, 2)])
+    edit.replace(node.outputs[0], product.outputs[0])
+    return product

@@ -26,7 +26,7 @@ from qwright.shapes.facts import Shape
 from qwright.targets import Target
 
 _ATTENTIONS = (MULTI_HEAD_ATTENTION, "If")
-_BASE = ("fuse-attention", "spell-out-attention")
+_BASE = ("fuse-attention",)
 _OFFER = (
     "Padded positions reach an output, so they are still computed. If nothing reads them there,"
     " --allow unpad-tokens makes them 0 and padded batches faster."

@@ -1,0 +1,143 @@
+import numpy as np
+import pytest
+
+import qwright
+from tests.rewrite.encoders import FEEDS, SPELLINGS, encoder
+from tests.support import apply_rules, assert_same_outputs, fired, operators, parse, reasons
+
+LATER = ["compute-only-read-tokens", "skip-padding", "skip-hidden-keys"]
+
+
+def fused(model):
+    return qwright.optimize(model, target="cpu", skip=LATER, verify=False)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_becomes_one_kernel(spelling):
+    model = encoder(spelling, "tokens")
+    found = operators(result := fused(model))
+    assert found.count("MultiHeadAttention") == 2
+    assert not {"Softmax", "Reshape"} & set(found)
+    assert ("IsNaN" in found) == (spelling == "sdpa, -inf")
+    # Beside -10,000 a score keeps three digits, which shows in a row that is all padding.
+    assert_same_outputs(model, result, FEEDS, min_sqnr=60 if "10,000" in spelling else 110)
+
+
+def test_only_a_target_with_the_kernel_gets_it():
+    for target in ("onnx", "webgpu"):
+        assert "Softmax" in operators(qwright.optimize(encoder(), target=target, verify=False))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("Softmax<axis = -1>", "Softmax<axis = 2>"),
+        ("Where(hidden, old,", "Where(hidden, mild,"),
+        ("(float[?, ?, ?] y)", "(float[?, ?, ?] y, float[?, ?, ?, ?] p0, float[?, ?, ?, ?] m1)"),
+    ],
+)
+def test_what_only_looks_like_it_stays(old, new):
+    model = encoder("filled", "tokens", edit=lambda text: text.replace(old, new))
+    assert "MultiHeadAttention" not in operators(fused(model))
+
+
+def attention(queries, keys, values, mask="1, 1"):
+    return parse(
+        f"""g (float[{queries}] q, float[{keys}] k, float[{values}] v, float[{mask}] m)
+            => (float[{", ".join("?" * (queries.count(",") + 1))}] y) {{
+            s = MatMul(q, k) t = Add(s, m) p = Softmax(t) y = MatMul(p, v) }}"""
+    )
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ("n, s, 4", "n, 4, 5", "n, 5, 6", "n, 1, 5"),  # the heads are part of the batch
+        ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t"),  # a step with a cache
+        ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 6", "2, s, s"),
+    ],
+)
+def test_other_layouts(shapes):
+    result = fused(model := attention(*shapes))
+    assert fired(result)["fuse-attention"] == 1
+    assert_same_outputs(model, result, min_sqnr=100)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "reason"),
+    [
+        (("n, 2, s, 4", "1, 2, 4, s", "1, 2, s, 4"), "differ in their batch"),
+        (("n, 2, s, 4", "n, 1, 4, s", "n, 1, s, 4"), "differ in their batch or heads"),
+        (("1, 2, s, 4", "1, 2, 4, s", "1, 2, s, 4", "n, 1, 1, s"), "larger than the scores"),
+    ],
+)
+def test_a_broadcast_declines(shapes, reason):
+    assert reason in reasons(fused(attention(*shapes)), "fuse-attention")
+
+
+def test_a_mask_that_is_known_to_hide_nothing_goes():
+    model = encoder(
+        "sdpa",
+        "tokens",
+        edit=lambda text: (
+            text.replace("Cast<to = 9>(by_key)", "Expand(yes, sizes)")
+            .replace("by_key = Un", "sizes = Shape<start = 1>(mask) by_key = Un")
+            .replace("float zero", "bool[1] yes = {1}, float zero")
+        ),
+    )
+    result = fused(model)
+    assert [len(n.inputs) for n in result.model.graph if n.op_type == "MultiHeadAttention"] == [
+        3,
+        3,
+    ]
+    assert_same_outputs(model, result, FEEDS, min_sqnr=110)
+
+
+@pytest.mark.parametrize("mask", ["bool", "float"])
+@pytest.mark.parametrize(
+    ("options", "fuses"),
+    [("", True), ("<scale = 0.3>", True), ("<is_causal = 1>", False), ("<softcap = 2.0>", False)],
+)
+def test_the_standard_operator(mask, options, fuses):
+    shape = "float[n, 2, 3, 4]"
+    model = parse(
+        f"g ({shape} q, {shape} k, {shape} v, {mask}[n, 1, 3, 3] m) => ({shape} y)"
+        f" {{ y = Attention{options}(q, k, v, m) }}",
+        opset=23,
+    )
+    result = fused(model)
+    assert ("MultiHeadAttention" in operators(result)) == fuses
+    assert_same_outputs(model, result, min_sqnr=100)
+
+
+@pytest.mark.parametrize(("middle", "turns"), [("length, size", True), ("size, length", False)])
+def test_pytorchs_turned_keys_need_no_reshapes(middle, turns):
+    model = parse(
+        f"""g (float[n, 2, m, 4] k) => (float[?, ?, ?, ?] y)
+        <int64[1] rest = {{-1}}, int64[1] size = {{4}}> {{
+            leading = Shape<end = 2>(k) length = Shape<start = 2, end = 3>(k)
+            flat = Concat<axis = 0>(rest, {middle}) whole = Concat<axis = 0>(leading, size, length)
+            a = Reshape(k, flat) b = Transpose<perm = [0, 2, 1]>(a) y = Reshape(b, whole) }}"""
+    )
+    result = apply_rules(model, "transpose-without-reshapes")
+    assert (operators(result) == ["Transpose"]) == turns
+    assert_same_outputs(model, result)
+    assert_same_outputs(model, result, [{"k": np.zeros((0, 2, 3, 4), "f")}])
+
+
+@pytest.mark.parametrize(
+    ("gemm", "target", "fires"), [("", "a", True), ("<alpha = 2.0>", "a", False), ("", "b", False)]
+)
+def test_a_gemm_on_flattened_tokens_becomes_a_matmul(gemm, target, fires):
+    model = parse(
+        f"""g (float[n, m, 2] x) => (float[?, ?, ?] y)
+        <int64[2] flat = {{-1, 2}}, int64[1] size = {{3}},
+         float[2, 3] w = {{1, 2, 3, 4, 5, 6}}, float[3] c = {{1, 2, 3}}> {{
+            leading = Shape<end = 2>(x) a = Concat<axis = 0>(leading, size)
+            b = Concat<axis = 0>(size, leading)
+            rows = Reshape(x, flat) product = Gemm{gemm}(rows, w, c)
+            y = Reshape(product, {target}) }}"""
+    )
+    result = apply_rules(model, "unflatten-gemm")
+    assert (operators(result)[-2:] == ["MatMul", "Add"]) == fires
+    assert_same_outputs(model, result, min_sqnr=120)
