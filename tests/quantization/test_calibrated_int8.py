@@ -255,12 +255,11 @@ def test_dynamic_ranges_win_where_samples_differ_in_size():
 def test_a_small_sensitive_layer_computes_in_float():
     model = dense(
         "[small] a = MatMul(x, narrow) y = MatMul(a, w)",
-        inputs="float[N,S,8] x",
-        narrow=np.tile(np.array([[1], [-1]], "f"), (4, 256)) * normal(1, 256),
+        narrow=np.tile(np.array([[1], [-1]], "f"), (32, 256)) * normal(1, 256),
         w=normal(256, 1024),
     )
-    x = 50 * normal(16, 20, 1) + normal(16, 20, 8)  # the layer cancels most of its input
-    result = qwright.quantize(model, data={"x": x}, ranges="dynamic")
+    x = 50 * normal(16, 20, 1) + normal(16, 20, 64)  # the layer cancels most of its input
+    result = qwright.quantize(model, data={"x": x})
     assert [(d.nodes, "accuracy" in d.reason) for d in result.report.declined] == [
         (["small"], True)
     ]

@@ -64,7 +64,7 @@ def test_the_plan_without_data_saves_a_model_from_data_that_is_unlike_its_inputs
     monkeypatch.setattr("qwright.quantization.quantizer.allocate", lambda *_: {})  # static ranges
     quiet = [{"x": rows} for rows in np.random.default_rng(1).uniform(-0.02, 0.02, (16, 64, 64))]
     real = {"x": FEATURES[100:164]}
-    result = qwright.quantize(classifier(), data=quiet, eval_data=real, latency_at={"N": 1})
+    result = qwright.quantize(classifier(), data=quiet, eval_data=real, latency_at={"N": 8})
     assert same_top1(result, FEATURES[400:]) >= 0.9
     assert [t.name for t in result.report.search.trials if t.chosen] == ["the plan without data"]
     assert as_proto(result).graph.node == as_proto(qwright.quantize(classifier())).graph.node
