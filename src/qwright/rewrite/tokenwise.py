@@ -76,7 +76,7 @@ def free_leading_sizes(node: ir.Node, axis: int, edit: Editor) -> None:
     """Make a Reshape take any sizes up to and along this axis. Other nodes do as they are."""
     if operator(node) == "Reshape":
         rest = (edit.shapes.shape(node.outputs[0]) or ())[axis + 1 :]
-        target = [0] * (axis + 1) + [size for size in rest if isinstance(size, int)]
+        target = [0] * (axis + 1) + [size if isinstance(size, int) else 0 for size in rest]
         edit.set_input(node, 1, Builder(edit, node).constant(target))
         node.attributes.pop("allowzero", None)
 
@@ -136,11 +136,14 @@ def _attention(node: ir.Node, axis: int, result: Shape, edit: Editor) -> Axes | 
 
 
 def _reshape(node: ir.Node, axis: int, result: Shape, edit: Editor) -> Axes | None:
-    source, rest = _shape(node, 0, edit), result[axis + 1 :]
+    source = _shape(node, 0, edit)
     if source[: axis + 1] != result[: axis + 1]:
         return None
     if node.op_type == "Reshape":
-        fits = edit.opset >= 5 and all(isinstance(size, int) and size > 0 for size in rest)
+        fits = all(
+            source[at : at + 1] == (size,) or (isinstance(size, int) and size > 0)
+            for at, size in enumerate(result)
+        )
     elif node.op_type == "Flatten":
         fits = attribute(node, "axis", 1) == 1 and axis == 0
     else:

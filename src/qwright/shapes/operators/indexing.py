@@ -119,7 +119,7 @@ def _position(call: Call, index: Size, size: Size) -> Size | None:
         return size if index > 0 else -1
     if call.is_nonnegative(index):
         return index
-    if at_most(index, -1):
+    if at_most(index, -1) or index == -size:  # which is the front even if both are 0
         return index + size
     if call.is_nonnegative(-index):
         return call.assuming(f"{-index} is not 0", index + size)
