@@ -11,6 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import qwright
 from qwright.graph.randomness import is_random
 from tests.quantization.test_operators import CASES, normal
+from tests.rewrite.encoders import PADDINGS, encoder, padded
 from tests.support import as_proto, parse, random_feed
 
 FORMATS = {
@@ -66,6 +67,17 @@ def results():
         except qwright.InputError:  # the format has nothing for this layer
             continue
         yield f"{layer}: {name}", as_proto(result), feeds[0]
+
+
+def transformers():
+    """What the rules make of attention, on a padding for each way in which it then runs."""
+    spellings, endings = ("added", "sdpa, -inf", "by head"), ("first", "mean", "tokens")
+    for spelling, ending in itertools.product(spellings, endings):
+        model = encoder(spelling, ending)
+        model.ir_version, model.opset_import[0].version = 8, 17
+        result = as_proto(qwright.optimize(model, target="cpu", verify=False))
+        for padding in ("none", "right", "left"):
+            yield f"{spelling}, {ending}, {padding}", result, padded(PADDINGS[padding])
 
 
 def versions():

@@ -26,7 +26,7 @@ from qwright.pipeline.summary import summarize
 from qwright.targets import releases
 
 MINORS = range(releases.OLDEST, releases.NEWEST + 1)
-GROUPS = ("versions", "results", "contrib", "standard")
+GROUPS = ("versions", "results", "transformers", "contrib", "standard")
 
 
 def installed(folder, name, requirement):

@@ -9,6 +9,7 @@ from qwright.cli.terminal import print_report
 from qwright.graph.skeleton import Skeleton
 from qwright.pipeline.summary import summarize
 from qwright.targets import TARGETS, releases
+from tests.rewrite.encoders import encoder
 from tests.support import parse
 
 
@@ -103,3 +104,10 @@ def test_the_terminal_and_the_page_name_it_only_if_it_is_known(capsys):
     report.after.min_onnxruntime = None
     print_report(report, verbose=False)
     assert "1.16" not in capsys.readouterr().out and "and later" not in report.to_html()
+
+
+def test_packed_attention_names_a_release():
+    model = encoder()
+    model.ir_version, model.opset_import[0].version = 8, 17
+    report = qwright.optimize(model, target="cpu", verify=False).report
+    assert (report.before.min_onnxruntime, report.after.min_onnxruntime) == ("1.16", "1.20")

@@ -1,7 +1,11 @@
 """What an earlier release offered still works, and what it wrote still opens whole."""
 
 import json
+import shutil
 from pathlib import Path
+
+import onnx
+import pytest
 
 import qwright
 from tests.formats.interface import interface
@@ -36,3 +40,15 @@ def test_every_released_function_option_rule_and_report_field_is_still_there():
         assert set(members) <= set(now[name]), name
         positional = [each for each in members if each.startswith("positional")]
         assert now[name][: len(positional)] == positional
+
+
+def test_a_folder_with_a_manifest_of_format_1_is_known_as_ours(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    onnx.save(onnx.parser.parse_model((HERE / "model.onnxtxt").read_text()), source / "model.onnx")
+    (earlier := tmp_path / "out").mkdir()
+    (earlier / "model.onnx").write_text("an earlier result")
+    with pytest.raises(qwright.InputError, match="did not write"):
+        qwright.optimize(source, earlier)
+    shutil.copy(HERE / "manifest-1.json", earlier / ".qwright.json")
+    qwright.optimize(source, earlier)
+    onnx.checker.check_model(earlier / "model.onnx")

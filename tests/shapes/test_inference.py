@@ -40,6 +40,10 @@ LENGTH = "s = Shape(x) n = Gather(s, one) n1 = Unsqueeze(n, at0) "
     ("body", "expected"),
     [
         ("y = Slice(x, at0, far, at1)", "float32[B, min(512, S), 6]"),
+        (
+            "s = Shape<start = 1, end = 2>(x) n = Neg(s) y = Slice(x, n, end, at1)",
+            "float32[B, S, 6]",
+        ),
         ("y = Slice(x, at1, end, at1)", "float32[B, max(0, S - 1), 6]"),
         ("y = Slice(x, at0, end, at1, at2)", "float32[B, (S + 1)//2, 6]"),
         ("y = Concat<axis = 1>(x, x, x)", "float32[B, 3*S, 6]"),

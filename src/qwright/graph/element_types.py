@@ -12,7 +12,7 @@ from qwright.graph.walk import proto_subgraphs
 UNKNOWN = TensorProto.UNDEFINED
 
 Types = tuple[int | None, ...]
-"""One for each input or output: None if it is omitted, `UNKNOWN` also for what is no tensor."""
+"""One for each input or output: None if it is omitted, `UNKNOWN` also for most sequences."""
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _CONSTANTS = {
@@ -30,6 +30,8 @@ _TYPED_BY = {
     "QAttention": 2,
     "QGemm": 8,
     "ConstantOfShape": 1,
+    "SequenceEmpty": 0,  # a sequence that is built up from this has its tensors' type
+    "ConcatFromSequence": 0,
 }
 _DEFAULTS = {"QuantizeLinear": TensorProto.UINT8}
 

@@ -52,7 +52,9 @@ _CONTRIB: dict[str, Needs] = {
     "DynamicQuantizeLSTM": _inputs(12) | _always("hidden_size direction out1 out2"),
     "QAttention": _inputs(7) | _always(f"{_ATTENTION} unidirectional"),
     "Attention": _inputs(4) | _always(f"{_ATTENTION} unidirectional qkv_hidden_sizes"),
-    "MultiHeadAttention": _inputs(8) | _always(f"{_ATTENTION} out1 out2") | {"unidirectional": 17},
+    "MultiHeadAttention": _inputs(8)
+    | _always(f"{_ATTENTION} out1 out2")
+    | {"unidirectional": 17, "in5": 20},  # a bias that is the same for each head
     "GroupQueryAttention": _inputs(9)
     | _always("num_heads kv_num_heads scale do_rotary rotary_interleaved out1 out2")
     | {"softcap": 20, "local_window_size": 24},
@@ -120,7 +122,7 @@ def _first_kernel(operator: str, version: int, features: Set[str]) -> int | None
         return _EXPANDED.get(operator) if features & {"in0:float", "in0:float16"} else None
     newest: int = kernel["since"]
     for slot, _, dtype in (feature.partition(":") for feature in features):
-        if dtype and slot in kernel:
+        if dtype and (kernel.get(slot) or (slot in kernel and dtype == "undefined")):
             # The runtime computes float16 in float32 where it must.
             fitting = {dtype, "float"} if dtype == "float16" else {dtype}
             found = [int(r) for r, names in kernel[slot].items() if fitting & set(names.split())]
