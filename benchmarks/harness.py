@@ -35,16 +35,16 @@ def sqnr(reference, result):
     return 10 * np.log10(np.sum(reference**2) / np.sum((reference - result) ** 2))
 
 
-def interleaved_ms(runs, rounds):
+def interleaved_ms(runs, rounds, clock=time.perf_counter):
     """The median time of each callable in the dict `runs`, taken in turns, in shuffled order."""
     rng = np.random.default_rng(0)
     times = {name: [] for name in runs}
     for _ in range(rounds + 1):
         for index in rng.permutation(len(runs)):
             name = list(runs)[index]
-            start = time.perf_counter()
+            start = clock()
             runs[name]()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: 1000 * statistics.median(taken[1:]) for name, taken in times.items()}
 
 

@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding
@@ -101,7 +102,7 @@ def with_onnx_runtime(operator, x, scale, zero, axis, block, out, threads):
     )
 
 
-def measure(operator, x, scale, zero, axis, block, out, threads, rounds):
+def measure(operator, x, scale, zero, axis, block, out, threads, rounds, clock):
     ours = kernels.quantize_linear if operator == "QuantizeLinear" else kernels.dequantize_linear
     arguments, spare = (operator, x, scale, zero, axis, block), np.empty_like(out)
     where = {"axis": axis or 0, "block_size": block, "threads": threads}
@@ -112,12 +113,12 @@ def measure(operator, x, scale, zero, axis, block, out, threads, rounds):
             "plain": lambda: plain_pass(x, spare, pool, threads),
             "ORT": run_rival,
         }
-        times = harness.interleaved_ms(runs, rounds)
-    times |= harness.interleaved_ms({"NumPy": lambda: with_numpy(*arguments, spare)}, 1)
+        times = harness.interleaved_ms(runs, rounds, clock)
+    times |= harness.interleaved_ms({"NumPy": lambda: with_numpy(*arguments, spare)}, 1, clock)
     return times, same_bits()
 
 
-def cases(name, data, threads, rounds):
+def cases(name, data, *timing):
     real, storage = TYPES[name]
     x, rng = data.astype(real, copy=False), np.random.default_rng(1)
     codes, back = np.empty(x.shape, storage), np.empty_like(x)
@@ -127,8 +128,8 @@ def cases(name, data, threads, rounds):
         scale = np.asarray(rng.uniform(0.01, 0.5, shape), real)
         zero = np.asarray(rng.integers(1 if name == "float8" else 7, size=shape), storage)
         common = (scale, zero, axis, block)
-        yield "Q", layout, *measure("QuantizeLinear", x, *common, codes, threads, rounds)
-        yield "DQ", layout, *measure("DequantizeLinear", codes, *common, back, threads, rounds)
+        yield "Q", layout, *measure("QuantizeLinear", x, *common, codes, *timing)
+        yield "DQ", layout, *measure("DequantizeLinear", codes, *common, back, *timing)
 
 
 def features_by_width():
@@ -149,6 +150,7 @@ def run_at_widths(parser, options):
     if not (widths := [bits for bits in known if options.width in ("all", str(bits))]):
         parser.error(f"this machine's widths are {list(known)}")
     counts = [f"--{name}={getattr(options, name)}" for name in ("threads", "rows", "rounds")]
+    counts += ["--cpu-time"] * options.cpu_time
     for bits in widths:
         print(f"{bits}-bit vectors", flush=True)
         command = [sys.executable, "-m", "benchmarks.kernels", *options.types, *counts]
@@ -162,7 +164,11 @@ def main():
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--width", choices=["all", *map(str, WIDTHS)], help="in bits")
+    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; one thread")
     options = parser.parse_args()
+    if options.cpu_time and options.threads > 1:
+        parser.error("--cpu-time sees only one thread")
+    clock = time.thread_time if options.cpu_time else time.perf_counter
     if options.width:
         run_at_widths(parser, options)
         return
@@ -170,7 +176,7 @@ def main():
     data = np.random.default_rng(0).standard_normal((options.rows, COLUMNS), np.float32)
     rows, summary = [], []
     for name in options.types:
-        results = list(cases(name, data, options.threads, options.rounds))
+        results = list(cases(name, data, options.threads, options.rounds, clock))
         rows += [
             [name, way, layout, *(f"{ms:.1f}" for ms in times.values())]
             for way, layout, times, _ in results

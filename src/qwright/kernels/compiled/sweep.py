@@ -10,7 +10,17 @@ from numba.core import cgutils
 from qwright.kernels.compiled.lanes import WIDEST, Lanes, Place
 
 WIDTHS = (WIDEST, 8, 1)
-_ACCUMULATOR_WIDTH = 8
+_ACCUMULATOR_WIDTH = _SHARED_WIDTH = 8
+
+
+class _Repeated(Place):
+    """One element, in every lane before it is decoded.
+
+    Decoded alone, it is merged into a used register, and each run then waits for the one before.
+    """
+
+    def load(self, array: Any, bits: int) -> Lanes:
+        return Place(self.builder, self.index, 1).load(array, bits).pick([0] * self.width)
 
 
 @dataclass(frozen=True)
@@ -41,8 +51,8 @@ class Sweep:
         """A parameter for each place. One that the run shares is read once, before the loops."""
         if self.by_row:
             return lambda place: read(self.parameter_of(place))
-        shared = read(Place(self.builder, self.first_parameter, 1))
-        return lambda place: shared.pick([0] * place.width)
+        shared = read(_Repeated(self.builder, self.first_parameter, _SHARED_WIDTH))
+        return lambda place: shared.pick([lane % shared.width for lane in range(place.width)])
 
 
 class Accumulator:
