@@ -15,7 +15,7 @@ EXPONENT = 0x7F800000
 QUIET_NAN = 0x7FC00000
 MANTISSA_BITS = 23
 _WHOLE = 1.5 * 2**MANTISSA_BITS  # around which float32 holds only whole numbers
-_BELOW_ALL_CODES = -(2.0**17)  # whatever the zero point
+_PAST_ALL_CODES = 2.0**17  # whatever the zero point
 
 
 def load(place: Place, array: Any, name: str) -> Lanes:
@@ -74,24 +74,41 @@ def _extended(wide: Lanes, form: Integer) -> Lanes:
 def encode_integers(values: Lanes, zero_point: Operand, name: str) -> Lanes:
     """Round to nearest even, add the zero point, and saturate. NaN gives the lowest code."""
     form, bits = _integer_format(name), 8 * np.dtype(name).itemsize
-    # One addition rounds, and leaves the integer in the low bits. Larger sums have larger bits.
-    anchored = (values.at_least(_BELOW_ALL_CODES) + _WHOLE).bits()
-    codes = anchored + (anchored.like(zero_point) - _bits(_WHOLE))
+    is_signed = form.lowest < 0 or form.bits < bits
+    if bits == 8 and values.width == 32 and _has("avx2") and not _has("avx512f"):
+        codes = _bytes_by_avx2(values, zero_point, is_signed=is_signed)
+    else:
+        # One addition rounds, and leaves the integer in the low bits. Larger sums have larger bits.
+        anchored = (values.at_least(-_PAST_ALL_CODES) + _WHOLE).bits()
+        wide = anchored + (anchored.like(zero_point) - _bits(_WHOLE))
+        lowest = -(1 << (bits - 1)) if is_signed else 0
+        codes = wide.at_least(lowest).at_most(lowest + (1 << bits) - 1)
+        codes = codes.cast("trunc", ir.IntType(bits))
     if form.bits == bits:
-        return _saturated(codes, bits, is_signed=form.lowest < 0)
-    codes = _saturated(codes, bits, is_signed=True)
+        return codes
     return codes.at_least(form.lowest).at_most(form.highest) & ((1 << form.bits) - 1)
 
 
-def _saturated(codes: Lanes, bits: int, *, is_signed: bool) -> Lanes:
-    if bits == 8 and codes.width == 32 and _has("avx2") and not _has("avx512f"):
-        # AVX2 packs each half of a register apart. LLVM mends the order three times, and this once.
-        a, b, c, d = (codes.pick(range(first, first + 8)) for first in range(0, 32, 8))
-        words = a.packed("x86.avx2.packssdw", b), c.packed("x86.avx2.packssdw", d)
-        mixed = words[0].packed(f"x86.avx2.pack{'s' if is_signed else 'u'}swb", words[1])
-        return mixed.pick([4 * group + i for group in (0, 4, 1, 5, 2, 6, 3, 7) for i in range(4)])
-    lowest = -(1 << (bits - 1)) if is_signed else 0
-    return codes.at_least(lowest).at_most(lowest + (1 << bits) - 1).cast("trunc", ir.IntType(bits))
+def _bytes_by_avx2(values: Lanes, zero_point: Operand, *, is_signed: bool) -> Lanes:
+    """AVX2 packs each half of a register apart. LLVM mends the order three times, and this once."""
+    byte, word = ir.IntType(8), ir.IntType(16)
+    values = values.unless(values > _PAST_ALL_CODES, _PAST_ALL_CODES)  # NaN converts to the lowest
+    zeros = values.bits().like(zero_point).cast("trunc", word)
+    halves = []
+    for first in (0, 16):
+        low, high = (
+            values.pick(range(start, start + 8)).intrinsic("x86.avx.cvt.ps2dq.256", I32, 8)
+            for start in (first, first + 8)
+        )
+        words = low.intrinsic("x86.avx2.packssdw", word, 16, high)
+        own = zeros.pick([first + lane for lane in _in_fours(0, 2, 1, 3)])
+        halves.append(words.intrinsic("sadd.sat.v16i16", word, 16, own))
+    pack = "x86.avx2.packsswb" if is_signed else "x86.avx2.packuswb"
+    return halves[0].intrinsic(pack, byte, 32, halves[1]).pick(_in_fours(0, 4, 1, 5, 2, 6, 3, 7))
+
+
+def _in_fours(*groups: int) -> list[int]:
+    return [4 * group + lane for group in groups for lane in range(4)]
 
 
 def _integer_format(name: str) -> Integer:

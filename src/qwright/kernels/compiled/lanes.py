@@ -109,18 +109,14 @@ class Lanes:
 
     def call(self, name: str) -> "Lanes":
         """An LLVM intrinsic on floats, such as `fabs`."""
-        signature = ir.FunctionType(self.value.type, [self.value.type])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, f"llvm.{name}.v{self.width}f32"
-        )
-        return Lanes(self.builder, self.builder.call(function, [self.value]))
+        return self.intrinsic(f"{name}.v{self.width}f32", F32, self.width)
 
-    def packed(self, name: str, other: "Lanes") -> "Lanes":
-        """An LLVM intrinsic that narrows two vectors of integers into one."""
-        result = ir.VectorType(ir.IntType(self.value.type.element.width // 2), 2 * self.width)
-        signature = ir.FunctionType(result, [self.value.type] * 2)
+    def intrinsic(self, name: str, element: Any, width: int, *others: "Lanes") -> "Lanes":
+        """Any LLVM intrinsic on these vectors, whose result has `width` lanes of `element`."""
+        operands = [lanes.value for lanes in (self, *others)]
+        signature = ir.FunctionType(ir.VectorType(element, width), [x.type for x in operands])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
-        return Lanes(self.builder, self.builder.call(function, [self.value, other.value]))
+        return Lanes(self.builder, self.builder.call(function, operands))
 
 
 @dataclass(frozen=True)
