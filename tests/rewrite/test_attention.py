@@ -3,9 +3,19 @@ import pytest
 
 import qwright
 from tests.rewrite.encoders import FEEDS, SPELLINGS, encoder
-from tests.support import apply_rules, assert_same_outputs, fired, operators, parse, reasons
+from tests.support import (
+    apply_rules,
+    as_proto,
+    assert_same_outputs,
+    fired,
+    operators,
+    parse,
+    random_feed,
+    reasons,
+    run,
+)
 
-LATER = ["compute-only-read-tokens", "skip-padding", "skip-hidden-keys"]
+LATER = ["compute-only-read-tokens", "skip-padding", "skip-hidden-keys", "widen-attention-bias"]
 
 
 def fused(model):
@@ -141,3 +151,14 @@ def test_a_gemm_on_flattened_tokens_becomes_a_matmul(gemm, target, fires):
     result = apply_rules(model, "unflatten-gemm")
     assert (operators(result)[-2:] == ["MatMul", "Add"]) == fires
     assert_same_outputs(model, result, min_sqnr=120)
+
+
+@pytest.mark.parametrize(("mask", "heads"), [("n, 1", [1, 2]), ("1, 1", [1, 1]), ("n, 2", [2, 2])])
+def test_the_bias_of_a_batch_gets_a_row_for_each_head(mask, heads):
+    model = attention("n, 2, s, 4", "n, 2, 4, t", "n, 2, t, 4", f"{mask}, s, t")
+    result = as_proto(qwright.optimize(model, target="cpu", verify=False))
+    assert_same_outputs(model, result, min_sqnr=100)
+    (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
+    result.graph.output.add(name=kernel.input[5])
+    biases = (run(result, random_feed(model, symbol=n))[kernel.input[5]] for n in (1, 3))
+    assert [bias.shape[1] for bias in biases] == heads

@@ -55,16 +55,18 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def _typed(
-    graph: onnx.GraphProto, types: MutableMapping[str, int], opset: int
+    graph: onnx.GraphProto, types: MutableMapping[str, int], opset: int, *, is_body: bool = False
 ) -> Iterator[tuple[onnx.NodeProto, Types, Types]]:
-    types.update((value.name, value.type.tensor_type.elem_type) for value in graph.input)
+    for value in graph.input:
+        declared = value.type.sequence_type.elem_type if is_body else value.type
+        types[value.name] = value.type.tensor_type.elem_type or declared.tensor_type.elem_type
     types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
     for node in graph.node:
         inputs = tuple(types.get(name, UNKNOWN) if name else None for name in node.input)
         results = None
         for body in proto_subgraphs(node):
             inner = ChainMap({}, types)
-            yield from _typed(body, inner, opset)
+            yield from _typed(body, inner, opset, is_body=True)
             # A Loop's body gives its condition first.
             results = [inner.get(value.name, UNKNOWN) for value in body.output][-len(node.output) :]
         results = results or _output_types(node, inputs, opset)

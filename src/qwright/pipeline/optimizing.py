@@ -65,7 +65,7 @@ def _raise_opset(job: Job, request: "_Request") -> list[str]:
     needed = _FUSIONS if target.quantizes_every_tensor and own < _HAS_EVERY_FUSION else ()
     if not needed and own < SEQUENCE_LOOP_OPSET:
         tried = list(request.rules)
-        needed = tuple(x.name for x in tried if x.builds_on and x.name in request.allowed)
+        needed = tuple(x.name for x in tried if x.waits and x.name in request.allowed)
     if not needed or not (wanted := rewrite(job.load(), tried, target).opset_for(needed)):
         return []
     job.opset = wanted

@@ -85,9 +85,9 @@ class MaskedAttention:
         kernel = node
         while operator(kernel) == "If":
             branch = attribute(kernel, "else_branch")
-            if branch.name != MASKED_BRANCH or len(branch) != 1:
+            if branch.name != MASKED_BRANCH or (last := branch.outputs[0].producer()) is None:
                 return None
-            kernel = branch[0]
+            kernel = last
         if operator(kernel) != MULTI_HEAD_ATTENTION or attribute(kernel, "unidirectional"):
             return None
         given = [index for index, value in enumerate(kernel.inputs) if value]
@@ -95,9 +95,14 @@ class MaskedAttention:
         is_plain = given == [0, 1, 2, 5] and [fact.rank for fact in facts] == [3, 3, 3, 4]
         if not is_plain or any(map(is_read, kernel.outputs[1:])):
             return None
+        found = MaskedAttention(node, kernel)
+        if kernel is not node and any(
+            x.graph is kernel.graph for x in (*found.operands, found.bias)
+        ):
+            return None  # its tokens are packed already
         widths = [(fact.shape or ())[2] for fact in facts[:3]]
         fits = facts[0].dtype == ir.DataType.FLOAT and all(isinstance(x, int) for x in widths)
-        return MaskedAttention(node, kernel) if fits else None
+        return found if fits else None
 
     @property
     def operands(self) -> list[ir.Value]:
@@ -106,7 +111,9 @@ class MaskedAttention:
 
     @property
     def bias(self) -> ir.Value:
-        return required(self.kernel, 5)
+        bias = required(self.kernel, 5)
+        is_widened = self.kernel is not self.node and bias.graph is self.kernel.graph
+        return required(step) if is_widened and (step := producer(bias, "Expand")) else bias
 
     def again(self, build: Builder, *operands: ir.Value, masked: bool = False) -> ir.Value:
         """Return the same attention of other queries, keys and values."""

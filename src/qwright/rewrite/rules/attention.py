@@ -24,7 +24,13 @@ def _has_kernel(target: Target) -> bool:
     return target.has_attention_kernel
 
 
-@rule(("MatMul", "Attention"), Fidelity.ROUNDING, on_request=True, needed_by=_has_kernel)
+@rule(
+    ("MatMul", "Attention"),
+    Fidelity.ROUNDING,
+    on_request=True,
+    needed_by=_has_kernel,
+    builds_on=("widen-attention-bias",),
+)
 def fuse_attention(node: ir.Node, edit: Editor) -> Outcome:
     """softmax(Q K' * scale + mask) V becomes ONNX Runtime's MultiHeadAttention."""
     if edit.shapes[required(node)].dtype != ir.DataType.FLOAT:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qwright.graph.operators import MULTI_HEAD_ATTENTION, operator, required
+from qwright.graph.operators import MULTI_HEAD_ATTENTION, attribute, operand, operator, required
 from qwright.graph.walk import captured
 from qwright.report import Fidelity
 from qwright.rewrite.attention import MaskedAttention
@@ -26,7 +26,7 @@ from qwright.shapes.facts import Shape
 from qwright.targets import Target
 
 _ATTENTIONS = (MULTI_HEAD_ATTENTION, "If")
-_BASE = ("fuse-attention",)
+_BASE = ("fuse-attention", "widen-attention-bias")
 _OFFER = (
     "Padded positions reach an output, so they are still computed. If nothing reads them there,"
     " --allow unpad-tokens makes them 0 and padded batches faster."
@@ -69,7 +69,7 @@ def skip_hidden_keys(node: ir.Node, edit: Editor) -> Outcome:
     attention = _with_padding_mask(node, edit)
     if attention is None or not all(map(is_private, attention.operands[1:])):
         return None  # a decoder, whose cache reads them too
-    if _shape(attention.bias, edit)[1] != 1:
+    if _shape(unexpanded(attention.bias, edit), edit)[1] != 1:
         return None  # a bias for each head is more than a mask
     if edit.opset < SEQUENCE_LOOP_OPSET:
         return needs_opset("A Loop over the rows", SEQUENCE_LOOP_OPSET)
@@ -80,6 +80,18 @@ def skip_hidden_keys(node: ir.Node, edit: Editor) -> Outcome:
     result = edit.seen[key].attend(attention, [False] * 3, _widths(attention, edit))
     edit.replace(node.outputs[0], result)
     return None
+
+
+@rule(MULTI_HEAD_ATTENTION, Fidelity.EXACT, on_request=True, needed_by=_runs_any_shape, waits=True)
+def widen_attention_bias(node: ir.Node, edit: Editor) -> None:
+    """Give a batch's bias a row for each head, or ONNX Runtime 1.20 and 1.21 would misread it."""
+    bias, heads, build = operand(node, 5), attribute(node, "num_heads"), Builder(edit, node)
+    shape = () if bias is None else _shape(bias, edit)
+    if len(shape) == 4 and shape[0] != 1 and shape[1] == 1 != heads:
+        is_batch = build("Greater", build("Gather", build("Shape", bias), 0), 1)
+        edit.set_input(
+            node, 5, build("Expand", bias, build("Where", is_batch, [heads, 1, 1], [1] * 3))
+        )
 
 
 def _unpad(node: ir.Node, edit: Editor, *, changes_outputs: bool) -> Outcome:
