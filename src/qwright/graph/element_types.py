@@ -12,7 +12,7 @@ from qwright.graph.walk import proto_subgraphs
 UNKNOWN = TensorProto.UNDEFINED
 
 Types = tuple[int | None, ...]
-"""One for each input or output: None if it is omitted, `UNKNOWN` also for what is no tensor."""
+"""One for each input or output: None if it is omitted, `UNKNOWN` also for most sequences."""
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _CONSTANTS = {
@@ -30,6 +30,8 @@ _TYPED_BY = {
     "QAttention": 2,
     "QGemm": 8,
     "ConstantOfShape": 1,
+    "SequenceEmpty": 0,  # a sequence that is built up from this has its tensors' type
+    "ConcatFromSequence": 0,
 }
 _DEFAULTS = {"QuantizeLinear": TensorProto.UINT8}
 
@@ -53,16 +55,18 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def _typed(
-    graph: onnx.GraphProto, types: MutableMapping[str, int], opset: int
+    graph: onnx.GraphProto, types: MutableMapping[str, int], opset: int, *, is_body: bool = False
 ) -> Iterator[tuple[onnx.NodeProto, Types, Types]]:
-    types.update((value.name, value.type.tensor_type.elem_type) for value in graph.input)
+    for value in graph.input:
+        declared = value.type.sequence_type.elem_type if is_body else value.type
+        types[value.name] = value.type.tensor_type.elem_type or declared.tensor_type.elem_type
     types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
     for node in graph.node:
         inputs = tuple(types.get(name, UNKNOWN) if name else None for name in node.input)
         results = None
         for body in proto_subgraphs(node):
             inner = ChainMap({}, types)
-            yield from _typed(body, inner, opset)
+            yield from _typed(body, inner, opset, is_body=True)
             # A Loop's body gives its condition first.
             results = [inner.get(value.name, UNKNOWN) for value in body.output][-len(node.output) :]
         results = results or _output_types(node, inputs, opset)
