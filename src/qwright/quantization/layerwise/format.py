@@ -47,6 +47,7 @@ WITHOUT_DATA, FLOAT_ARITHMETIC = "the plan without data", "int8 weights with flo
 _SLACK = 0.06  # what accuracy may cost int8, as a share of the fastest plan's time
 _GROWTH = 0.04  # what it may cost blocked weights, as a share of their bytes
 _LEAST_GAIN = 0.002  # of all the loss. A step that removes less is not worth anything.
+_LARGE_GAIN = 0.25  # a step that removes this much may take the slack a second time
 _TOLERABLE = 0.03  # 15 dB. Without data nothing repairs a plan, so it aims under this loss.
 _ROWS_PER_PROBED_TOKEN = 2000  # over all layers. Only a decoder's samples can be cut short.
 
@@ -75,7 +76,7 @@ class Layerwise:
             group[0].layer: self._cheapest_first(options_for(group, evidence, settings))
             for group in groups_of(plan)
         }
-        # Without data, these have a way to a higher precision. It is float if blocks do not pay.
+        # Against outliers these have 8-bit blocks or, where those do not pay, float arithmetic.
         self._with_blocks = {
             choice.layer
             for own in self._options.values()
@@ -125,7 +126,10 @@ class Layerwise:
         # Smoothing is always within reach, though beside a tiny layer it costs more than its share.
         passes = sum(map(_cost_of_smoothing, ranking.offers.values()))
         slack = max(_SLACK * fastest, passes * (1 + 1e-6))
-        return [replace(quantized, prefer="speed", time=slack, counts_savings=False)]
+        first = replace(quantized, prefer="speed", time=slack, counts_savings=False)
+        # Float arithmetic costs more than the blocks that it stands in for.
+        second = replace(first, least_gain=_LARGE_GAIN, allows=self._is_for_outliers)
+        return [first, second] if self._must_pay else [first]
 
     def emit(self, plan: Plan, copy: ModelCopy) -> Emitted:
         plan = self._paying(plan)
