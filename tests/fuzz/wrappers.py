@@ -94,6 +94,9 @@ def in_loop(g, results):
 def in_function(g, results):
     if any(node.domain == MICROSOFT for node in all_nodes(g.nodes)):
         return results  # onnx and its runtime cannot infer their types there, and refuse the model
+    passed = (g.values[name] for node in g.nodes if node.domain == "local" for name in node.input)
+    if any("int4" in value.dtype.name for value in passed):
+        return results  # the runtime passes no 4-bit tensor from one function to another
     nodes, initializers, outer = _take_body(g)
     constants = [helper.make_node("Constant", [], [t.name], value=t) for t in initializers]
     name, body = f"function{len(g.functions)}", constants + nodes

@@ -219,7 +219,7 @@ def test_weights_in_and_outside_an_if(target, bits, taken):
             own = {constant(-W)} q = MatMul(x, own) }}>"""
     model = layer(body, "float[N,64] x, bool c", "float[N,48] y, float[N,48] z")
     result = check(model, random_feed(model) | {"c": np.array(taken)}, bits, target)
-    assert fired(result) == {f"int{bits}-blocked": 3}
+    assert fired(result) == {f"int{bits}-blocked": 3, "lift-constant": 1}
     assert len(stored(result)) == 1
 
 

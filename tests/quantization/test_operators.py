@@ -283,7 +283,7 @@ def test_an_lstm_with_one_weight_kept_has_no_kernel():
     model = recurrent("LSTM", 4, 128)
     model.graph.node.insert(0, onnx.helper.make_node("Identity", ["r"], ["same"]))
     model.graph.node[1].input[2] = "same"
-    result = qwright.quantize(model, keep="^r$")
+    result = qwright.quantize(model, keep="^r$", skip="remove-identity")
     assert "LSTM" in operators(result) and fired(result) == {"int8-weight": 1}
     assert quality(model, result, feeds(model)[0]) > 35
 

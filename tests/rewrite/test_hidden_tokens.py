@@ -128,3 +128,11 @@ def test_unpad_tokens_gives_zero_at_padded_positions(target, start):
 
 def test_other_targets_keep_their_padding():
     assert "skip-padding" not in fired(qwright.optimize(encoder(), verify=False))
+
+
+def test_a_product_of_two_tensors_of_tokens_is_not_packed():
+    def unfusable(text):
+        return text.replace("p0 = Softmax<axis = -1>", "p0 = Softmax<axis = 2>")
+
+    result = optimized(model := encoder(ending="mean", tokens="3, 5", edit=unfusable))
+    assert_same_outputs(model, result, [padded(PADDINGS["right"])], min_sqnr=110)

@@ -290,7 +290,9 @@ class Conversion:
         settings, target = self.settings, self.settings.target
         if settings.half is not None:  # the attention kernel is fast in float32 only
             target = replace(target, has_attention_kernel=False, runs_any_shape=False)
-        rules = self._for_layers(rules_for(target, settings.allow, settings.skip))
+        rules = preparation.for_layers(
+            rules_for(target, settings.allow, settings.skip), self.job.model, settings
+        )
         history = rewrite(self.job.model, rules, target)
         self.prepared += history.changes()
         return history
@@ -317,11 +319,8 @@ class Conversion:
         return bool(changes)
 
     def _named(self, names: Sequence[str]) -> list[Rule]:
-        return self._for_layers(x for x in select(skip=self.settings.skip) if x.name in names)
-
-    def _for_layers(self, rules: Iterable[Rule]) -> list[Rule]:
-        folding = preparation.folding_rule(self.job.model, self.settings)
-        return [folding if x.name == folding.name else x for x in rules]
+        rules = (x for x in select(skip=self.settings.skip) if x.name in names)
+        return preparation.for_layers(rules, self.job.model, self.settings)
 
     def _inline_functions(self, why: str) -> None:
         if self.job.model.functions:

@@ -1,6 +1,6 @@
 """Bring a model's weights within the quantizer's reach, before it looks for layers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ from qwright.rewrite.rule import REGISTRY, Outcome, Rule
 from qwright.rewrite.rules.folding import fold
 
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+_MERGING = ("merge-equal-initializers", "merge-equal-nodes")
 _PARAMETER_SLOTS = 4  # later inputs of a layer are its states and masks
 
 
@@ -118,7 +119,28 @@ def freezing_rules(model: ir.Model, settings: Settings, fed: Collection[str]) ->
     return [replace(freeze, apply=apply)] * bool(frozen)
 
 
-def folding_rule(model: ir.Model, settings: Settings) -> Rule:
+def for_layers(rules: Iterable[Rule], model: ir.Model, settings: Settings) -> list[Rule]:
+    """Return the rules as the quantizer needs them.
+
+    Nothing that --keep names is merged with its like. A product and its bias stay apart, as
+    integer kernels have them, and so keep their names.
+    """
+
+    def sparing_kept(rule: Rule) -> Rule:
+        def apply(root: ir.Node | ir.Value, edit: Editor) -> Outcome:
+            weight = root if isinstance(root, ir.Value) else None
+            nodes = [root] if isinstance(root, ir.Node) else root.consumers()
+            is_kept = any(settings.keeps(node, weight) for node in nodes)
+            return None if is_kept else rule.apply(root, edit)
+
+        return replace(rule, apply=apply) if settings.keep else rule
+
+    adapted = {name: sparing_kept(REGISTRY[name]) for name in _MERGING}
+    adapted["fold-constants"] = _folding_rule(model, settings)
+    return [adapted.get(rule.name, rule) for rule in rules if rule.name != "fuse-gemm"]
+
+
+def _folding_rule(model: ir.Model, settings: Settings) -> Rule:
     """Return `fold-constants` as the quantizer needs it.
 
     A computed weight may grow the file by its source's size, since it will shrink by more. A

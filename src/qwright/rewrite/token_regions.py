@@ -135,6 +135,8 @@ class TokenRegion:
         by_row, by_token = (input_axes(node, each, self._edit) for each in (0, axis))
         if by_row is None or not by_token or any(by_row.values()):
             return None
+        if node.op_type == "MatMul" and by_row.keys() > by_token.keys():
+            return None  # each row has a matrix of its own
         inputs = dict.fromkeys(by_token, Layout(axis, len(self._shape(node.outputs[0]))))
         for index in by_row:
             inputs[index] = Layout(
