@@ -239,6 +239,7 @@ class Conversion:
         job, settings, samples = self.job, self.settings, self.samples
         assert samples is not None
         require_fixed_shapes(job.model, settings.target)
+        job.for_npu = True
         self._require_room(job.summary().bytes)
         self._inline_functions("since each call needs ranges of its own")
         self._raise_opset(_16_BIT_OPSET, "16-bit codes and fused operators")

@@ -39,6 +39,7 @@ from qwright.runtime.holding_back import spread
 from qwright.runtime.readers.options import read_config
 from qwright.runtime.readers.pooling import read_pooling
 from qwright.runtime.readers.spool import Spool
+from qwright.runtime.saturation import with_unsigned_weights
 from qwright.runtime.session import Feed, RunError, Session
 from qwright.runtime.signature import Signature
 from qwright.runtime.unrolling import unrolled
@@ -72,6 +73,7 @@ class Job:
     inputs: list[Path] = field(default_factory=list)  # which no output may replace
     home: Path | hub.HubFile | None = None  # where its tokenizer and its configs may lie
     workload: Workload | None = None  # the sample to time, if the user gave its sizes
+    for_npu: bool = False  # whose sums never saturate, whatever this CPU's do
     _references: dict[bool, Reference] = field(default_factory=dict)
     _signature: Signature | None = None
 
@@ -225,9 +227,12 @@ class Job:
         return verdict
 
     def runnable(self, draft: Draft, judge: Judge) -> Draft:
-        if judge.runs_as_is:
+        if judge.runs_as_is and not self.for_npu:
             return draft
-        return self.draft(judge.runnable(draft.skeleton), draft.boundaries)
+        return self.draft(self.as_judged(draft.skeleton, judge), draft.boundaries)
+
+    def as_judged(self, model: Skeleton, judge: Judge) -> Skeleton:
+        return judge.runnable(with_unsigned_weights(model) if self.for_npu else model)
 
     def summary(self) -> ModelSummary:
         source = self.source

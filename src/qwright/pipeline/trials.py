@@ -118,7 +118,7 @@ class Trials:
             return None
 
     def _portable(self, skeleton: Skeleton) -> Portable:
-        skeleton = self._held_back.judge.runnable(skeleton)
+        skeleton = self._job.as_judged(skeleton, self._held_back.judge)
         is_narrow = narrows(self._job.source.skeleton, skeleton)
         return Portable(rounding_twin(skeleton) if is_narrow else skeleton, self._job.scratch)
 
