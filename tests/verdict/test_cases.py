@@ -10,8 +10,8 @@ from tests.verdict import cases
 from tests.verdict.cases import Graph, split
 
 
-def outputs(model, feeds, name="y"):
-    return np.concatenate([run(model, feed, optimized=True)[name] for feed in feeds])
+def outputs(model, feeds, name="y", *, optimized=True):
+    return np.concatenate([run(model, feed, optimized=optimized)[name] for feed in feeds])
 
 
 def test_joined_boxes_and_scores_get_scales_of_their_own():
@@ -84,7 +84,9 @@ def test_what_true_hides_counts_nowhere(options, padding):
         data["x"][data["key_padding_mask"]] = padding
     data, unseen = split(data, 48)
     result = qwright.quantize(model, data=data, **options)
-    assert sqnr(outputs(model, unseen), outputs(result, unseen)) > 33
+    # Fused, the NPU's products would saturate on a CPU without VNNI.
+    found = outputs(result, unseen, optimized="target" not in options)
+    assert sqnr(outputs(model, unseen), found) > 33
     assert result.report.search is None and not any("NaN" in x for x in result.report.warnings)
 
 
