@@ -162,3 +162,26 @@ def test_the_bias_of_a_batch_gets_a_row_for_each_head(mask, heads):
     result.graph.output.add(name=kernel.input[5])
     biases = (run(result, random_feed(model, symbol=n))[kernel.input[5]] for n in (1, 3))
     assert [bias.shape[1] for bias in biases] == heads
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        "t = Where(a, s, lowest) u = Where(b, t, lowest)",
+        "t = Where(a, s, low) u = Where(b, lowest, t)",
+        "m = Where(a, zero, infinite) t = Add(s, m) u = Where(b, t, lowest)",
+        "m = Where(a, zero, lowest) t = Where(b, s, lowest) u = Add(t, m)",
+    ],
+)
+def test_a_filling_replaces_what_earlier_masks_did(masks):
+    model = parse(
+        f"""g (float[n, 3, 4] q, float[n, 4, 3] k, float[n, 3, 4] v, bool[3, 3] a, bool[n, 1, 3] b)
+            => (float[n, 3, 4] y)
+        <float zero = {{0}}, float low = {{-1e31}}, float lowest = {{-3.4028234e38}},
+         float infinite = {{-inf}}> {{
+            s = MatMul(q, k) {masks} p = Softmax(u) y = MatMul(p, v) }}"""
+    )
+    rows = np.array([[[0, 0, 1]], [[0, 0, 0]], [[1, 1, 1]]], bool)
+    feed = random_feed(model, spread=1) | {"a": np.tri(3, dtype=bool), "b": rows}
+    assert fired(result := fused(model))["fuse-attention"] == 1
+    assert_same_outputs(model, result, [feed], min_sqnr=100)

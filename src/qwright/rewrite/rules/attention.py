@@ -1,13 +1,12 @@
 """Attention that exporters spell out, for a target with a kernel for it."""
 
-import functools
 import math
 
 import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
 from qwright.report import Fidelity
-from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
+from qwright.rewrite.attention import Mask, SpelledAttention
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
@@ -87,15 +86,10 @@ def _hides_nothing(mask: Mask, ranges: Ranges) -> bool:
 
 
 def _bias(masks: list[Mask], rank: int, lengths: Shape, build: Builder) -> ir.Value:
-    """Return the masks' sum as the kernel takes it: [batch or 1, heads or 1, queries, keys]."""
-
-    def term(mask: Mask) -> ir.Value:
-        if mask.filling is None:
-            return mask.value
-        sides = (mask.filling if mask.filling == -math.inf else LOWEST), 0.0
-        return build("Where", mask.value, *(sides if mask.fills_where else sides[::-1]))
-
-    bias = functools.reduce(functools.partial(build, "Add"), map(term, masks))
+    """Return the masks as the kernel takes them: [batch or 1, heads or 1, queries, keys]."""
+    bias = masks[0].applied_to(None, build)
+    for mask in masks[1:]:
+        bias = mask.applied_to(bias, build)
     shape = build.edit.shapes.shape(bias) or ()
     axes = [1] if len(shape) == rank == 3 else range(4 - len(shape))
     bias = build.unsqueeze(bias, *axes)
