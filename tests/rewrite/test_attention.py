@@ -64,6 +64,7 @@ def attention(queries, keys, values, mask="1, 1"):
     [
         ("n, s, 4", "n, 4, 5", "n, 5, 6", "n, 1, 5"),  # the heads are part of the batch
         ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t"),  # a step with a cache
+        ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 6", "t"),
         ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 6", "2, s, s"),
     ],
 )

@@ -126,7 +126,8 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
 def _is_cache(found: SpelledAttention, edit: Editor) -> bool:
     """Whether the keys and values are best left by head. Only tokens get the unmasked kernel."""
     queries, values = (edit.shapes.shape(x) or () for x in (found.queries, found.values))
-    return not (producer(found.values, "Transpose") or equal(queries[2], values[2]))
+    is_by_token = producer(found.values, "Transpose") or equal(queries[2], values[2])
+    return not is_by_token and queries[3] == values[3]  # by head, the kernel takes only one size
 
 
 def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Value:
