@@ -128,3 +128,21 @@ def test_unpad_tokens_gives_zero_at_padded_positions(target, start):
 
 def test_other_targets_keep_their_padding():
     assert "skip-padding" not in fired(qwright.optimize(encoder(), verify=False))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "sizes"),
+    [
+        ("MatMul(c0, wo0)", "MatMul(c0, other)", "8, 8"),
+        ("MatMul(x0, wk0)", "MatMul(x0, other)", "8, 8"),
+        ("MatMul(x0, wv0)", "MatMul(other, wv0)", "t, 8"),
+    ],
+)
+def test_what_is_not_known_to_have_the_tokens_stays_whole(old, new, sizes):
+    def with_other(text):
+        return text.replace(old, new).replace("] mask)", f"] mask, float[n, {sizes}] other)")
+
+    model = encoder(ending="mean", edit=with_other)
+    feed = padded(["11100000", "00111111"])
+    feed["other"] = feed["x0"][::-1] / 3
+    assert_same_outputs(model, optimized(model), [feed], min_sqnr=110)

@@ -53,7 +53,7 @@ class TokenRegion:
         self.gates: list[Gate] = []
         self._in_branches: set[ir.Node] = set()
         self._add_attention(first)
-        if self._shape(first.operands[0])[:2] == self.tokens:
+        if self.attentions and self._shape(first.operands[0])[:2] == self.tokens:
             self.axes[first.node.outputs[0]] = 1
         self._grow_forward(first.node)
         self._find_gates()
@@ -135,6 +135,8 @@ class TokenRegion:
         by_row, by_token = (input_axes(node, each, self._edit) for each in (0, axis))
         if by_row is None or not by_token or any(by_row.values()):
             return None
+        if node.op_type == "MatMul" and 1 in by_row and axis == len(self._shape(node.outputs[0])) - 2:
+            return None  # each row has its own matrix, which has no axis for the tokens
         inputs = dict.fromkeys(by_token, Layout(axis, len(self._shape(node.outputs[0]))))
         for index in by_row:
             inputs[index] = Layout(
