@@ -43,6 +43,7 @@ LAST = "y = Slice(t, back, end, one)"
     [
         (LAST, "min(1, m)"),
         ("y = Gather<axis = 1>(t, ends)", "2"),
+        ("i = Constant<value = int64[1] {0}>() y = Gather<axis = 1>(t, i)", "1"),
         ("m = Shape<start = 1, end = 2>(t) i = Sub(m, one) y = Gather<axis = 1>(t, i)", "1"),
     ],
 )

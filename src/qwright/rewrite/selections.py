@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import attribute, operand, operator, required
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
@@ -38,10 +37,6 @@ class Selection:
     @property
     def bounds(self) -> list[ir.Value]:
         return [value for value in self.node.inputs[1:] if value]
-
-    @property
-    def is_constant(self) -> bool:
-        return all(constant_tensor(value) is not None for value in self.bounds)
 
     def takes_few(self, edit: Editor) -> bool:
         """Whether it leaves out at least half of the positions."""

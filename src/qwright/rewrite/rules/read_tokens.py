@@ -40,7 +40,7 @@ def compute_only_read_tokens(node: ir.Node, edit: Editor) -> None:
     readers, first = list(shape_readers(results)), Builder(edit, next(iter(region)))
     if not knows_shapes(readers, first):
         return
-    needs_sort = bool(readers) or not selection.is_constant
+    needs_sort = bool(readers) or any(value.producer() for value in selection.bounds)
     detach_shapes(readers, first)
     taken: dict[tuple[ir.Value, int], ir.Value] = {}
     for step, (axis, inputs) in region.items():
