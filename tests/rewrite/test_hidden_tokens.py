@@ -146,3 +146,14 @@ def test_what_is_not_known_to_have_the_tokens_stays_whole(old, new, sizes):
     feed = padded(["11100000", "00111111"])
     feed["other"] = feed["x0"][::-1] / 3
     assert_same_outputs(model, optimized(model), [feed], min_sqnr=110)
+
+
+def test_an_unread_part_of_a_split_loses_its_declared_shape():
+    def split(text):
+        parts = "both = Concat<axis = 2>(x0, x0) a, b = Split<axis = -1, num_outputs = 2>(both)"
+        return text.replace("xq0 = MatMul(x0,", f"{parts} xq0 = MatMul(a,")
+
+    model = onnx.shape_inference.infer_shapes(encoder(tokens="2, 5", edit=split))
+    result = optimized(model)
+    assert next(n for n in result.model.graph if n.op_type == "Split").outputs[1].shape != [2, 5, 8]
+    assert_same_outputs(model, result, [padded(PADDINGS["left"])], min_sqnr=110)

@@ -212,11 +212,13 @@ class Editor:
         graph.sort()
         self.__dict__.pop("_positions", None)
 
-    def resize(self, value: ir.Value, suffix: str) -> None:
-        """Note that a node now gives `value` in another shape."""
-        note_renaming(value)
-        value.name, value.shape = self._names.fresh(f"{value.name}_{suffix}"), None
-        self.shapes.forget(value)
+    def resize(self, node: ir.Node, suffix: str) -> None:
+        """Note that a node now gives its outputs in other shapes, also those that are not read."""
+        for value in node.outputs:
+            if value.name:
+                note_renaming(value)
+                value.name, value.shape = self._names.fresh(f"{value.name}_{suffix}"), None
+                self.shapes.forget(value)
 
     def set_output_apart(self, value: ir.Value) -> ir.Node:
         """Return an Identity of `value` that is the output in its place, once it is sorted."""

@@ -151,8 +151,9 @@ def _pack(region: TokenRegion, selections: list[Selection], build: Builder) -> N
         for index, value in enumerate(attention.operands):
             if (index or region.packs_queries(attention)) and value not in region.axes:
                 edit.set_input(attention.kernel, index, packing.pack(value, 1, 3))
-    for value in region.axes:
-        edit.resize(value, PACKED)
+    for node in (*region.steps, *region.attentions):
+        if node in region.steps or node.outputs[0] in region.axes:
+            edit.resize(node, PACKED)
     for node, attention in region.attentions.items():
         packed = [region.packs_queries(attention), True, True]
         edit.replace(node.outputs[0], packing.attend(attention, packed, widths[node]))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from qwright.graph.operators import is_read, operator, required
+from qwright.graph.operators import operator, required
 from qwright.report import Fidelity
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
@@ -36,7 +36,7 @@ def compute_only_read_tokens(node: ir.Node, edit: Editor) -> None:
     region = _trimmed(_only_feeding(node, selection.axis, edit))
     if not region:
         return
-    results = [value for step in region for value in step.outputs if is_read(value)]
+    results = (value for step in region for value in step.outputs)
     readers, first = list(shape_readers(results)), Builder(edit, next(iter(region)))
     if not knows_shapes(readers, first):
         return
@@ -50,8 +50,8 @@ def compute_only_read_tokens(node: ir.Node, edit: Editor) -> None:
                 if (value, own_axis) not in taken:
                     taken[value, own_axis] = selection.take(value, own_axis, Builder(edit, step))
                 edit.set_input(step, index, taken[value, own_axis])
-    for value in results:
-        edit.resize(value, READ)
+    for step in region:
+        edit.resize(step, READ)
     result = required(node)
     if selection.drops_axis:
         result = op_with_list(edit, node, "Squeeze", result, "axes", [selection.axis]).outputs[0]
