@@ -55,10 +55,22 @@ def test_fixed_sizes(tokens):
     assert_same_outputs(model, result, feeds, min_sqnr=110)
 
 
-def test_an_empty_batch_runs():
-    result = optimized(encoder())
-    feed = {"x0": np.zeros((0, 5, 8), "f"), "mask": np.zeros((0, 5), np.int64)}
-    assert run(result, feed)["y"].shape == (0, 8)
+@pytest.mark.parametrize(
+    ("ending", "tokens"),
+    [("first", (0, 5)), *((x, empty) for x in ("mean", "tokens") for empty in ((0, 5), (2, 0)))],
+)
+def test_no_tokens_at_all(ending, tokens):
+    result = optimized(model := encoder(ending=ending))
+    feed = {"x0": np.zeros((*tokens, 8), "f"), "mask": np.zeros(tokens, np.int64)}
+    assert_same_outputs(model, result, [feed])
+
+
+@pytest.mark.parametrize("spelling", ["added", "causal"])
+def test_a_rows_nan_stays_in_that_row(spelling):
+    feed = padded(["11111", "00111"])
+    feed["x0"][0] = np.nan
+    model = encoder(spelling, "mean")
+    assert sqnr(run(model, feed)["y"][1], run(optimized(model), feed)["y"][1]) > 110
 
 
 def test_layers_that_know_each_tokens_position_are_packed_too():

@@ -53,7 +53,8 @@ class Packing:
         self._ones = build("Cast", self._kept, to=_INT64)
         self._places = build.transpose(build("NonZero", self._kept), (1, 0))
         count = build("Gather", build("Shape", self._places), 0)
-        self._is_full = build("Equal", count, build("Size", self._kept))
+        # Not if it is empty, since Reshape takes a size of 0 for a copy.
+        self._is_full = build("Equal", count, build("Max", build("Size", self._kept), 1))
         self._made: dict[object, ir.Value] = {}
 
     def pack(self, value: ir.Value, axis: int, rank: int) -> ir.Value:
@@ -72,7 +73,7 @@ class Packing:
         return self._made[value, axis, rank]
 
     def unpack(self, value: ir.Value, shape: Shape, axis: int, *, zeroed: bool) -> ir.Value:
-        """Return packed tokens in their first `shape`. The others are zero, or any of these."""
+        """Return packed tokens in their first `shape`. The others are zero, or of their row."""
         build, order = self._build, _tokens_second(axis, len(shape))
         rest = [size for size in (shape[x] for x in order[2:]) if isinstance(size, int)]
         rows, indices = build("Reshape", build.transpose(value, order), [-1, *rest]), self._indices
@@ -138,10 +139,13 @@ class Packing:
 
     @cached_property
     def _indices(self) -> ir.Value:
-        """Each position's index among the packed tokens, or that of one before it."""
+        """Each position's index among the packed tokens, or that of another in its row.
+
+        One of another row would spread that row's NaN, even at a weight of 0.
+        """
         build = self._build
-        counted = build("CumSum", build("Reshape", self._ones, [-1]), 0)
-        return build("Reshape", build("Sub", counted, 1), self._shape)
+        in_row = build("Max", build("Sub", build("CumSum", self._ones, 1), 1), 0)
+        return build("Add", self._row_bounds[0], in_row)
 
     @cached_property
     def _row_bounds(self) -> tuple[ir.Value, ir.Value]:
