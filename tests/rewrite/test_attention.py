@@ -184,5 +184,6 @@ def test_a_filling_replaces_what_earlier_masks_did(masks):
     )
     rows = np.array([[[0, 0, 1]], [[0, 0, 0]], [[1, 1, 1]]], bool)
     feed = random_feed(model, spread=1) | {"a": np.tri(3, dtype=bool), "b": rows}
-    assert fired(result := fused(model))["fuse-attention"] == 1
+    result = fused(model)
+    assert fired(result)["fuse-attention"] == 1
     assert_same_outputs(model, result, [feed], min_sqnr=100)

@@ -135,9 +135,10 @@ class TokenRegion:
         by_row, by_token = (input_axes(node, each, self._edit) for each in (0, axis))
         if by_row is None or not by_token or any(by_row.values()):
             return None
-        if node.op_type == "MatMul" and 1 in by_row and axis == len(self._shape(node.outputs[0])) - 2:
+        rank = len(self._shape(node.outputs[0]))
+        if node.op_type == "MatMul" and 1 in by_row and axis == rank - 2:
             return None  # each row has its own matrix, which has no axis for the tokens
-        inputs = dict.fromkeys(by_token, Layout(axis, len(self._shape(node.outputs[0]))))
+        inputs = dict.fromkeys(by_token, Layout(axis, rank))
         for index in by_row:
             inputs[index] = Layout(
                 by_token.get(index, axis), len(self._shape(required(node, index)))
