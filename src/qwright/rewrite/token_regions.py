@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qwright.graph.operators import is_read, operator, required
 from qwright.graph.walk import captured, nodes_under, subgraphs
+from qwright.rewrite.agenda import Agenda
 from qwright.rewrite.attention import MaskedAttention
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.selections import Selection
@@ -100,20 +101,22 @@ class TokenRegion:
         return reads_only_shape(node) or index in self.steps.get(node, ())
 
     def _grow_forward(self, start: ir.Node) -> None:
-        nodes = iter(self._graph)
-        for node in nodes:
-            if node is start:
-                break
-        for node in nodes:
-            if self._edit.is_erased(node) or not any(x in self.axes for x in captured(node)):
-                continue
-            if (attention := MaskedAttention.at(node, self._edit)) is not None:
-                self._add_attention(attention)
-                continue
-            for axis in range(1, len(self._shape(node.outputs[0]))):
-                if (inputs := self._inputs(node, axis)) is not None:
-                    self._add_step(node, axis, inputs)
-                    break
+        agenda, owners = Agenda(self._graph, self._edit), _owners(self._edit)
+        agenda.add([start])
+        for node in agenda:
+            if node is not start:
+                self._add_reader(node)
+            for value in filter(self.axes.__contains__, node.outputs):
+                agenda.add(owners.get(reader, reader) for reader in value.consumers())
+
+    def _add_reader(self, node: ir.Node) -> None:
+        if (attention := MaskedAttention.at(node, self._edit)) is not None:
+            self._add_attention(attention)
+            return
+        for axis in range(1, len(self._shape(node.outputs[0]))):
+            if (inputs := self._inputs(node, axis)) is not None:
+                self._add_step(node, axis, inputs)
+                return
 
     def _add_attention(self, attention: MaskedAttention) -> None:
         queries, *others = attention.operands
@@ -170,6 +173,7 @@ class TokenRegion:
 
     def _grow_backward(self) -> None:
         wanted: dict[ir.Value, set[int]] = {}  # along these axes. 0 is for one that is broadcast.
+        agenda = Agenda(self._graph, self._edit, backward=True)
 
         def want(node: ir.Node) -> None:
             if (attention := self.attentions.get(node)) is not None:
@@ -179,8 +183,10 @@ class TokenRegion:
                 pairs = [(required(node, i), layout) for i, layout in self.steps[node].items()]
             for value, (axis, rank) in pairs:
                 wanted.setdefault(value, set()).add(axis if len(self._shape(value)) == rank else 0)
+            agenda.add(value.producer() for value, _ in pairs)
 
-        for node in reversed(self._graph):
+        agenda.add((*self.steps, *self.attentions))
+        for node in agenda:
             results = list(filter(is_read, node.outputs))
             if node not in self.steps and node not in self.attentions:
                 axes = {axis for value in results for axis in wanted.get(value, (0,))}
@@ -198,3 +204,12 @@ class TokenRegion:
         )
         is_inside = all(self._takes_packed(*use) for use in value.uses())
         return is_inside and not is_cut_query and not value.is_graph_output()
+
+
+def _owners(edit: Editor) -> dict[ir.Node, ir.Node]:
+    """Return the main graph's node for each one in a subgraph, as this sweep first found them."""
+    if _owners not in edit.seen:
+        bodies = ((node, body) for node in edit.model.graph for body in subgraphs(node))
+        edit.seen[_owners] = {inner: node for node, body in bodies for inner in nodes_under(body)}
+    owners: dict[ir.Node, ir.Node] = edit.seen[_owners]
+    return owners

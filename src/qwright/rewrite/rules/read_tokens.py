@@ -1,12 +1,12 @@
 """Work on tokens that nothing reads, such as all but the first in a classifier's last layer."""
 
-import heapq
 from collections import defaultdict
 
 import onnx_ir as ir
 
 from qwright.graph.operators import operator, required
 from qwright.report import Fidelity
+from qwright.rewrite.agenda import Agenda
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import op_with_list
@@ -65,20 +65,14 @@ def _only_feeding(root: ir.Node, axis: int, edit: Editor) -> Region:
     """Return the nodes of whose results nothing is read but what `root` takes, last first."""
     region: Region = {}
     cut: dict[tuple[ir.Node, int], int] = {}  # the inputs that will have fewer tokens
-    pending: list[tuple[list[float], ir.Node]] = []
-    queued: set[ir.Node] = set()
+    agenda = Agenda(root.graph, edit, backward=True)
 
     def follow(node: ir.Node, inputs: Axes) -> None:
-        for index, own_axis in inputs.items():
-            cut[node, index] = own_axis
-            source = required(node, index).producer()
-            if source is not None and source.graph is root.graph and source not in queued:
-                queued.add(source)
-                heapq.heappush(pending, ([-x for x in edit.position(source)], source))
+        cut.update({(node, index): own_axis for index, own_axis in inputs.items()})
+        agenda.add(required(node, index).producer() for index in inputs)
 
     follow(root, {0: axis})
-    while pending:
-        _, node = heapq.heappop(pending)
+    for node in agenda:
         uses = (use for value in node.outputs for use in value.uses())
         axes = {cut.get((x, index)) for x, index in uses if not reads_only_shape(x)}
         if len(axes) != 1 or any(value.is_graph_output() for value in node.outputs):
