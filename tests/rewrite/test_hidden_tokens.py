@@ -55,10 +55,22 @@ def test_fixed_sizes(tokens):
     assert_same_outputs(model, result, feeds, min_sqnr=110)
 
 
-def test_an_empty_batch_runs():
-    result = optimized(encoder())
-    feed = {"x0": np.zeros((0, 5, 8), "f"), "mask": np.zeros((0, 5), np.int64)}
-    assert run(result, feed)["y"].shape == (0, 8)
+@pytest.mark.parametrize(
+    ("ending", "tokens"),
+    [("first", (0, 5)), *((x, empty) for x in ("mean", "tokens") for empty in ((0, 5), (2, 0)))],
+)
+def test_no_tokens_at_all(ending, tokens):
+    result = optimized(model := encoder(ending=ending))
+    feed = {"x0": np.zeros((*tokens, 8), "f"), "mask": np.zeros(tokens, np.int64)}
+    assert_same_outputs(model, result, [feed])
+
+
+@pytest.mark.parametrize("spelling", ["added", "causal"])
+def test_a_rows_nan_stays_in_that_row(spelling):
+    feed = padded(["11111", "00111"])
+    feed["x0"][0] = np.nan
+    model = encoder(spelling, "mean")
+    assert sqnr(run(model, feed)["y"][1], run(optimized(model), feed)["y"][1]) > 110
 
 
 def test_layers_that_know_each_tokens_position_are_packed_too():
@@ -136,3 +148,32 @@ def test_a_product_of_two_tensors_of_tokens_is_not_packed():
 
     result = optimized(model := encoder(ending="mean", tokens="3, 5", edit=unfusable))
     assert_same_outputs(model, result, [padded(PADDINGS["right"])], min_sqnr=110)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "sizes"),
+    [
+        ("MatMul(c0, wo0)", "MatMul(c0, other)", "8, 8"),
+        ("MatMul(x0, wk0)", "MatMul(x0, other)", "8, 8"),
+        ("MatMul(x0, wv0)", "MatMul(other, wv0)", "t, 8"),
+    ],
+)
+def test_what_is_not_known_to_have_the_tokens_stays_whole(old, new, sizes):
+    def with_other(text):
+        return text.replace(old, new).replace("] mask)", f"] mask, float[n, {sizes}] other)")
+
+    model = encoder(ending="mean", edit=with_other)
+    feed = padded(["11100000", "00111111"])
+    feed["other"] = feed["x0"][::-1] / 3
+    assert_same_outputs(model, optimized(model), [feed], min_sqnr=110)
+
+
+def test_an_unread_part_of_a_split_loses_its_declared_shape():
+    def split(text):
+        parts = "both = Concat<axis = 2>(x0, x0) a, b = Split<axis = -1, num_outputs = 2>(both)"
+        return text.replace("xq0 = MatMul(x0,", f"{parts} xq0 = MatMul(a,")
+
+    model = onnx.shape_inference.infer_shapes(encoder(tokens="2, 5", edit=split))
+    result = optimized(model)
+    assert next(n for n in result.model.graph if n.op_type == "Split").outputs[1].shape != [2, 5, 8]
+    assert_same_outputs(model, result, [padded(PADDINGS["left"])], min_sqnr=110)

@@ -1,13 +1,12 @@
 """Attention that exporters spell out, for a target with a kernel for it."""
 
-import functools
 import math
 
 import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
 from qwright.report import Fidelity
-from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
+from qwright.rewrite.attention import Mask, SpelledAttention
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
@@ -87,15 +86,10 @@ def _hides_nothing(mask: Mask, ranges: Ranges) -> bool:
 
 
 def _bias(masks: list[Mask], rank: int, lengths: Shape, build: Builder) -> ir.Value:
-    """Return the masks' sum as the kernel takes it: [batch or 1, heads or 1, queries, keys]."""
-
-    def term(mask: Mask) -> ir.Value:
-        if mask.filling is None:
-            return mask.value
-        sides = (mask.filling if mask.filling == -math.inf else LOWEST), 0.0
-        return build("Where", mask.value, *(sides if mask.fills_where else sides[::-1]))
-
-    bias = functools.reduce(functools.partial(build, "Add"), map(term, masks))
+    """Return the masks as the kernel takes them: [batch or 1, heads or 1, queries, keys]."""
+    bias = masks[0].applied_to(None, build)
+    for mask in masks[1:]:
+        bias = mask.applied_to(bias, build)
     shape = build.edit.shapes.shape(bias) or ()
     axes = [1] if len(shape) == rank == 3 else range(4 - len(shape))
     bias = build.unsqueeze(bias, *axes)
@@ -132,7 +126,8 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
 def _is_cache(found: SpelledAttention, edit: Editor) -> bool:
     """Whether the keys and values are best left by head. Only tokens get the unmasked kernel."""
     queries, values = (edit.shapes.shape(x) or () for x in (found.queries, found.values))
-    return not (producer(found.values, "Transpose") or equal(queries[2], values[2]))
+    is_by_token = producer(found.values, "Transpose") or equal(queries[2], values[2])
+    return not is_by_token and queries[3] == values[3]  # by head, the kernel takes only one size
 
 
 def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Value:
@@ -161,6 +156,8 @@ def _spelled_out(node: ir.Node, edit: Editor) -> ir.Node | None:
     scores = build("Mul", build("MatMul", required(node), turned), float(scale))
     if mask is not None and edit.shapes[mask].dtype == ir.DataType.BOOL:
         mask = build("Where", mask, 0.0, -math.inf)
+    elif mask is not None:  # ONNX Runtime gives 0 for a query that the lowest number hides all from
+        mask = build("Where", build("Equal", mask, LOWEST), -math.inf, mask)
     weights = build("Softmax", scores if mask is None else build("Add", scores, mask))
     weights = build("Where", build("IsNaN", weights), 0.0, weights)
     product = edit.add(node, "MatMul", [weights, required(node, 2)])
