@@ -23,7 +23,7 @@ from qwright.rewrite.patterns import either_order, private_producer, scalar
 
 HIDES = -9000.0  # a score this much lower gets no weight. Older models add -10,000.
 _ABSORBS = -1e30  # any score that is added to it
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 _MOST_STEPS = 6  # between the product of queries and keys, and the Softmax
 
 
@@ -39,7 +39,7 @@ class Mask:
         """Return a bias that does what an earlier one and then this mask do."""
         if self.filling is None:
             return self.value if bias is None else build("Add", bias, self.value)
-        sides = self.filling if self.filling <= _ABSORBS else _LOWEST, bias or 0.0
+        sides = self.filling if self.filling <= _ABSORBS else LOWEST, bias or 0.0
         return build("Where", self.value, *(sides if self.fills_where else sides[::-1]))
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
 from qwright.report import Fidelity
-from qwright.rewrite.attention import Mask, SpelledAttention
+from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
 from qwright.rewrite.builder import Builder
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined, Outcome, needs_opset, rule
