@@ -78,18 +78,6 @@ def transformers():
         result = as_proto(qwright.optimize(model, target="cpu", verify=False))
         for padding in ("none", "right", "left"):
             yield f"{spelling}, {ending}, {padding}", result, padded(PADDINGS[padding])
-    for batch in ("1", "n"):  # a step of a decoder
-        model = parse(
-            f"""g (float[n,2,s,4] q, float[n,2,4,t] k, float[n,2,t,4] v, float[{batch},1,s,t] m)
-            => (float[n,2,s,4] y) {{
-            a = MatMul(q, k) b = Add(a, m) c = Softmax(b) y = MatMul(c, v) }}""",
-            opset=17,
-            ir_version=8,
-        )
-        feed = random_feed(model, spread=1)
-        feed |= {name: feed[name][:, :, :1] for name in "qm"}
-        result = qwright.optimize(model, target="cpu", verify=False)
-        yield f"one query, bias for {batch}", as_proto(result), feed
 
 
 def versions():

@@ -62,9 +62,8 @@ def attention(queries, keys, values, mask="1, 1"):
 @pytest.mark.parametrize(
     "shapes",
     [
-        ("n, s, 4", "n, 4, 5", "n, 5, 6", "n, 1, 5"),  # the heads are part of the batch
-        ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t"),  # a step with a cache
-        ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 6", "t"),
+        ("n, s, 4", "n, 4, s", "n, s, 6", "n, 1, s"),  # the heads are part of the batch
+        ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 4", "s"),
         ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 6", "2, s, s"),
     ],
 )
@@ -84,6 +83,10 @@ def test_other_layouts(shapes):
 )
 def test_a_broadcast_declines(shapes, reason):
     assert reason in reasons(fused(attention(*shapes)), "fuse-attention")
+
+
+def test_a_step_with_a_cache_stays():
+    assert not fired(fused(attention("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t")))
 
 
 def test_a_mask_that_is_known_to_hide_nothing_goes():
@@ -159,7 +162,7 @@ def test_a_gemm_on_flattened_tokens_becomes_a_matmul(gemm, target, fires):
 
 @pytest.mark.parametrize(("mask", "heads"), [("n, 1", [1, 2]), ("1, 1", [1, 1]), ("n, 2", [2, 2])])
 def test_the_bias_of_a_batch_gets_a_row_for_each_head(mask, heads):
-    model = attention("n, 2, s, 4", "n, 2, 4, t", "n, 2, t, 4", f"{mask}, s, t")
+    model = attention("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 4", f"{mask}, s, s")
     result = as_proto(qwright.optimize(model, target="cpu", verify=False))
     assert_same_outputs(model, result, min_sqnr=100)
     (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")

@@ -4,7 +4,15 @@ import math
 
 import onnx_ir as ir
 
-from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
+from qwright.graph.operators import (
+    MICROSOFT,
+    RESHAPES,
+    attribute,
+    is_read,
+    operand,
+    producer,
+    required,
+)
 from qwright.report import Fidelity
 from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
 from qwright.rewrite.builder import Builder
@@ -40,6 +48,8 @@ def fuse_attention(node: ir.Node, edit: Editor) -> Outcome:
 
 
 def _fuse(node: ir.Node, found: SpelledAttention, edit: Editor) -> Outcome:
+    if _is_cache(found.queries, found.values, edit):
+        return None
     if edit.opset < 11:
         return needs_opset("Fused attention", 11)
     operands = (found.queries, found.turned_keys, found.values)
@@ -102,9 +112,6 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
     shape = edit.shapes.shape(values) or ()
     if len(shape) == 3:  # the batch holds the heads too
         operands = [queries, build.transpose(found.turned_keys, (0, 2, 1)), values]
-    elif _is_cache(found, edit):
-        keys = build.transpose(found.turned_keys, (0, 1, 3, 2))
-        operands = [_by_token(queries, _HEADS_SECOND, build), keys, values]
     else:
         orders = (
             (queries, _HEADS_SECOND),
@@ -123,11 +130,13 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
     )
 
 
-def _is_cache(found: SpelledAttention, edit: Editor) -> bool:
-    """Whether the keys and values are best left by head. Only tokens get the unmasked kernel."""
-    queries, values = (edit.shapes.shape(x) or () for x in (found.queries, found.values))
-    is_by_token = producer(found.values, "Transpose") or equal(queries[2], values[2])
-    return not is_by_token and queries[3] == values[3]  # by head, the kernel takes only one size
+def _is_cache(queries: ir.Value, values: ir.Value, edit: Editor) -> bool:
+    """Whether the values are kept from step to step. There the kernel is no faster."""
+    lengths = [(edit.shapes.shape(value) or ())[-2:-1] for value in (queries, values)]
+    while not values.is_graph_output() and (step := producer(values, "Expand", *RESHAPES)):
+        values = required(step)
+    is_given = values.producer() is None or producer(values, "Concat") is not None
+    return values.is_graph_output() or (is_given and lengths[0] != lengths[1])
 
 
 def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Value:
@@ -141,6 +150,7 @@ def _spelled_out(node: ir.Node, edit: Editor) -> ir.Node | None:
     options = {name for name, stated in node.attributes.items() if stated.value}
     has_more = any(node.inputs[4:]) or any(map(is_read, node.outputs[1:]))
     queries, keys, values = (edit.shapes.shape(required(node, i)) or () for i in range(3))
+    has_more = has_more or _is_cache(required(node), required(node, 2), edit)
     if has_more or not options <= {"scale", "softmax_precision"}:
         return None
     if not (len(queries) == len(keys) == len(values) == 4 and _are_heads(queries, keys, values)):
