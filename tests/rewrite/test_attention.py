@@ -62,8 +62,8 @@ def attention(queries, keys, values, mask="1, 1"):
 @pytest.mark.parametrize(
     "shapes",
     [
-        ("n, s, 4", "n, 4, 5", "n, 5, 6", "n, 1, 5"),  # the heads are part of the batch
-        ("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t"),  # a step with a cache
+        ("n, s, 4", "n, 4, s", "n, s, 6", "n, 1, s"),  # the heads are part of the batch
+        ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 4", "s"),
         ("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 6", "2, s, s"),
     ],
 )
@@ -83,6 +83,10 @@ def test_other_layouts(shapes):
 )
 def test_a_broadcast_declines(shapes, reason):
     assert reason in reasons(fused(attention(*shapes)), "fuse-attention")
+
+
+def test_a_step_with_a_cache_stays():
+    assert not fired(fused(attention("n, 2, 1, 4", "n, 2, 4, t", "n, 2, t, 4", "t")))
 
 
 def test_a_mask_that_is_known_to_hide_nothing_goes():
@@ -118,6 +122,9 @@ def test_the_standard_operator(mask, options, fuses):
     result = fused(model)
     assert ("MultiHeadAttention" in operators(result)) == fuses
     assert_same_outputs(model, result, min_sqnr=100)
+    feed = random_feed(model)
+    feed["m"][:, :, 0] = False if mask == "bool" else np.finfo("f").min
+    assert_same_outputs(model, result, [feed], min_sqnr=100)
 
 
 @pytest.mark.parametrize(("middle", "turns"), [("length, size", True), ("size, length", False)])
@@ -155,10 +162,34 @@ def test_a_gemm_on_flattened_tokens_becomes_a_matmul(gemm, target, fires):
 
 @pytest.mark.parametrize(("mask", "heads"), [("n, 1", [1, 2]), ("1, 1", [1, 1]), ("n, 2", [2, 2])])
 def test_the_bias_of_a_batch_gets_a_row_for_each_head(mask, heads):
-    model = attention("n, 2, s, 4", "n, 2, 4, t", "n, 2, t, 4", f"{mask}, s, t")
+    model = attention("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 4", f"{mask}, s, s")
     result = as_proto(qwright.optimize(model, target="cpu", verify=False))
     assert_same_outputs(model, result, min_sqnr=100)
     (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
     result.graph.output.add(name=kernel.input[5])
     biases = (run(result, random_feed(model, symbol=n))[kernel.input[5]] for n in (1, 3))
     assert [bias.shape[1] for bias in biases] == heads
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        "t = Where(a, s, lowest) u = Where(b, t, lowest)",
+        "t = Where(a, s, low) u = Where(b, lowest, t)",
+        "m = Where(a, zero, infinite) t = Add(s, m) u = Where(b, t, lowest)",
+        "m = Where(a, zero, lowest) t = Where(b, s, lowest) u = Add(t, m)",
+    ],
+)
+def test_a_filling_replaces_what_earlier_masks_did(masks):
+    model = parse(
+        f"""g (float[n, 3, 4] q, float[n, 4, 3] k, float[n, 3, 4] v, bool[3, 3] a, bool[n, 1, 3] b)
+            => (float[n, 3, 4] y)
+        <float zero = {{0}}, float low = {{-1e31}}, float lowest = {{-3.4028234e38}},
+         float infinite = {{-inf}}> {{
+            s = MatMul(q, k) {masks} p = Softmax(u) y = MatMul(p, v) }}"""
+    )
+    rows = np.array([[[0, 0, 1]], [[0, 0, 0]], [[1, 1, 1]]], bool)
+    feed = random_feed(model, spread=1) | {"a": np.tri(3, dtype=bool), "b": rows}
+    result = fused(model)
+    assert fired(result)["fuse-attention"] == 1
+    assert_same_outputs(model, result, [feed], min_sqnr=100)

@@ -1,11 +1,18 @@
 """Attention that exporters spell out, for a target with a kernel for it."""
 
-import functools
 import math
 
 import onnx_ir as ir
 
-from qwright.graph.operators import MICROSOFT, attribute, is_read, operand, producer, required
+from qwright.graph.operators import (
+    MICROSOFT,
+    RESHAPES,
+    attribute,
+    is_read,
+    operand,
+    producer,
+    required,
+)
 from qwright.report import Fidelity
 from qwright.rewrite.attention import LOWEST, Mask, SpelledAttention
 from qwright.rewrite.builder import Builder
@@ -41,6 +48,8 @@ def fuse_attention(node: ir.Node, edit: Editor) -> Outcome:
 
 
 def _fuse(node: ir.Node, found: SpelledAttention, edit: Editor) -> Outcome:
+    if _is_cache(found.queries, found.values, edit):
+        return None
     if edit.opset < 11:
         return needs_opset("Fused attention", 11)
     operands = (found.queries, found.turned_keys, found.values)
@@ -87,15 +96,10 @@ def _hides_nothing(mask: Mask, ranges: Ranges) -> bool:
 
 
 def _bias(masks: list[Mask], rank: int, lengths: Shape, build: Builder) -> ir.Value:
-    """Return the masks' sum as the kernel takes it: [batch or 1, heads or 1, queries, keys]."""
-
-    def term(mask: Mask) -> ir.Value:
-        if mask.filling is None:
-            return mask.value
-        sides = (mask.filling if mask.filling == -math.inf else LOWEST), 0.0
-        return build("Where", mask.value, *(sides if mask.fills_where else sides[::-1]))
-
-    bias = functools.reduce(functools.partial(build, "Add"), map(term, masks))
+    """Return the masks as the kernel takes them: [batch or 1, heads or 1, queries, keys]."""
+    bias = masks[0].applied_to(None, build)
+    for mask in masks[1:]:
+        bias = mask.applied_to(bias, build)
     shape = build.edit.shapes.shape(bias) or ()
     axes = [1] if len(shape) == rank == 3 else range(4 - len(shape))
     bias = build.unsqueeze(bias, *axes)
@@ -108,9 +112,6 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
     shape = edit.shapes.shape(values) or ()
     if len(shape) == 3:  # the batch holds the heads too
         operands = [queries, build.transpose(found.turned_keys, (0, 2, 1)), values]
-    elif _is_cache(found, edit):
-        keys = build.transpose(found.turned_keys, (0, 1, 3, 2))
-        operands = [_by_token(queries, _HEADS_SECOND, build), keys, values]
     else:
         orders = (
             (queries, _HEADS_SECOND),
@@ -129,10 +130,13 @@ def _attend(found: SpelledAttention, bias: ir.Value | None, build: Builder) -> i
     )
 
 
-def _is_cache(found: SpelledAttention, edit: Editor) -> bool:
-    """Whether the keys and values are best left by head. Only tokens get the unmasked kernel."""
-    queries, values = (edit.shapes.shape(x) or () for x in (found.queries, found.values))
-    return not (producer(found.values, "Transpose") or equal(queries[2], values[2]))
+def _is_cache(queries: ir.Value, values: ir.Value, edit: Editor) -> bool:
+    """Whether the values are kept from step to step. There the kernel is no faster."""
+    lengths = [(edit.shapes.shape(value) or ())[-2:-1] for value in (queries, values)]
+    while not values.is_graph_output() and (step := producer(values, "Expand", *RESHAPES)):
+        values = required(step)
+    is_given = values.producer() is None or producer(values, "Concat") is not None
+    return values.is_graph_output() or (is_given and lengths[0] != lengths[1])
 
 
 def _by_token(value: ir.Value, order: tuple[int, ...], build: Builder) -> ir.Value:
@@ -146,6 +150,7 @@ def _spelled_out(node: ir.Node, edit: Editor) -> ir.Node | None:
     options = {name for name, stated in node.attributes.items() if stated.value}
     has_more = any(node.inputs[4:]) or any(map(is_read, node.outputs[1:]))
     queries, keys, values = (edit.shapes.shape(required(node, i)) or () for i in range(3))
+    has_more = has_more or _is_cache(required(node), required(node, 2), edit)
     if has_more or not options <= {"scale", "softmax_precision"}:
         return None
     if not (len(queries) == len(keys) == len(values) == 4 and _are_heads(queries, keys, values)):
@@ -161,6 +166,8 @@ def _spelled_out(node: ir.Node, edit: Editor) -> ir.Node | None:
     scores = build("Mul", build("MatMul", required(node), turned), float(scale))
     if mask is not None and edit.shapes[mask].dtype == ir.DataType.BOOL:
         mask = build("Where", mask, 0.0, -math.inf)
+    elif mask is not None:  # ONNX Runtime gives 0 for a query that the lowest number hides all from
+        mask = build("Where", build("Equal", mask, LOWEST), -math.inf, mask)
     weights = build("Softmax", scores if mask is None else build("Add", scores, mask))
     weights = build("Where", build("IsNaN", weights), 0.0, weights)
     product = edit.add(node, "MatMul", [weights, required(node, 2)])
