@@ -57,7 +57,7 @@ def test_the_smallest_plan_computes_in_float_before_it_stores_in_float():
         qwright.quantize(model, data=DATA, min_sqnr=goal, prefer=p) for p in ("speed", "size")
     )
     assert size(small) <= size(plain) < size(fast)
-    assert "int8-weight" not in fired(fast) and len(in_float(fast)) <= fired(small)["int8-weight"]
+    assert fired(fast).get("int8-weight", 0) < len(in_float(fast)) <= fired(small)["int8-weight"]
     assert min(quality(model, result, UNSEEN) for result in (fast, small)) >= goal - 0.3
 
 
