@@ -58,6 +58,13 @@ def encoder(g):
     return [_gated(g, x, flags) if ending == "pooled" else x]
 
 
+@motif(opset=17)
+def residual_norm(g):
+    x = g.pick(3, fixed=(2,), dtype=F32)
+    total = g.commuted("Add", x, g.op("Relu", x))
+    return [g.op("LayerNormalization", total, g.normal(x.shape[2:], F32))]
+
+
 @motif(rounds=True, opset=23)
 def standard_attention(g):
     x, _ = _tokens(g)

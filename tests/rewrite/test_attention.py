@@ -163,7 +163,7 @@ def test_a_gemm_on_flattened_tokens_becomes_a_matmul(gemm, target, fires):
 @pytest.mark.parametrize(("mask", "heads"), [("n, 1", [1, 2]), ("1, 1", [1, 1]), ("n, 2", [2, 2])])
 def test_the_bias_of_a_batch_gets_a_row_for_each_head(mask, heads):
     model = attention("n, 2, s, 4", "n, 2, 4, s", "n, 2, s, 4", f"{mask}, s, s")
-    result = as_proto(qwright.optimize(model, target="cpu", verify=False))
+    result = as_proto(qwright.optimize(model, target="cpu", skip="skip-hidden-keys", verify=False))
     assert_same_outputs(model, result, min_sqnr=100)
     (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
     result.graph.output.add(name=kernel.input[5])
@@ -193,3 +193,17 @@ def test_a_filling_replaces_what_earlier_masks_did(masks):
     result = fused(model)
     assert fired(result)["fuse-attention"] == 1
     assert_same_outputs(model, result, [feed], min_sqnr=100)
+
+
+@pytest.mark.parametrize(
+    ("other", "target", "sum_"),
+    [("n, m, 4", "cpu", "Sum"), ("4", "cpu", "Add"), ("n, m, 4", "onnx", "Add")],
+)
+def test_a_residual_before_a_norm_becomes_a_sum(other, target, sum_):
+    model = parse(
+        f"""g (float[n, m, 4] x, float[{other}] r, float[4] gain) => (float[n, m, 4] y) {{
+            s = Add(x, r) y = LayerNormalization(s, gain) }}"""
+    )
+    result = qwright.optimize(model, target=target, verify=False)
+    assert operators(result) == [sum_, "LayerNormalization"]
+    assert_same_outputs(model, result)

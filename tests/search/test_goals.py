@@ -135,9 +135,10 @@ def test_a_bad_goal_is_refused(options, message):
 @pytest.mark.parametrize("step", [3, 9, 15])
 def test_convolutions_are_raised_beside_equalized_ones(target, step):
     model, unseen, options = convolutions(), images(16, 900), {"data": images(32), "target": target}
-    goal = quality(model, qwright.quantize(model, **options), unseen) + step
+    judge = {"judge": run} if target == "qnn" else {}  # whose fused kernels saturate without VNNI
+    goal = quality(model, qwright.quantize(model, **options), unseen, **judge) + step
     result = qwright.quantize(model, min_sqnr=goal, **options)
-    assert quality(model, result, unseen) >= goal - 0.3
+    assert quality(model, result, unseen, **judge) >= goal - 0.3
     assert result.report.search.trials[0].sqnr_db < goal
 
 

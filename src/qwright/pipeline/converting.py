@@ -289,8 +289,10 @@ class Conversion:
 
     def _rewrite(self) -> History:
         settings, target = self.settings, self.settings.target
-        if settings.half is not None:  # the attention kernel is fast in float32 only
-            target = replace(target, has_attention_kernel=False, runs_any_shape=False)
+        if settings.half is not None:  # what suits the CPU's kernels is for float32 only
+            target = replace(
+                target, has_attention_kernel=False, runs_any_shape=False, trusts_costs=False
+            )
         rules = preparation.for_layers(
             rules_for(target, settings.allow, settings.skip), self.job.model, settings
         )

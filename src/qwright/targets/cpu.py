@@ -106,7 +106,7 @@ CPU = Target(
     has_block_kernels=True,
     has_attention_kernel=True,
     runs_any_shape=True,
-    worth_an_opset=("skip-padding", "skip-hidden-keys"),  # the runtime fuses norms by itself
+    worth_an_opset=("fuse-layer-norm", "skip-padding", "skip-hidden-keys"),
     operators=_OPERATORS,
     newest_opset=28,
 )

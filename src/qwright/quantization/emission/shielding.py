@@ -13,7 +13,7 @@ def shield(edit: Editor) -> None:
     for node in list(all_nodes(edit.model)):
         if operator(node) == "Add":
             _transpose_before_dequantizing(node, edit)
-            if _follows_integer_product(node, edit) or _precedes_norm(node, edit):
+            if _follows_integer_product(node, edit):
                 edit.replace(node.outputs[0], edit.op(node, "Sum", *node.inputs))  # never fused
         elif operator(node) == Q:
             _pool_before_quantizing(node, edit)
@@ -60,16 +60,3 @@ def _follows_integer_product(add: ir.Node, edit: Editor) -> bool:
             given = edit.shapes[required(product)]
             return given.rank in (None, 2) or given.static_shape() is not None
     return False
-
-
-def _precedes_norm(add: ir.Node, edit: Editor) -> bool:
-    """Return whether the runtime would make a SkipLayerNormalization of it.
-
-    That kernel takes five times as long as the Add and the LayerNormalization together.
-    """
-    readers = map(operator, add.outputs[0].consumers())
-    return (
-        edit.target.trusts_costs
-        and "LayerNormalization" in readers
-        and all(value and edit.shapes[value].rank == 3 for value in add.inputs)
-    )

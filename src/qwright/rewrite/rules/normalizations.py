@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import attribute, producer, required
+from qwright.graph.operators import DQ, attribute, operator, producer, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import either_order, integers, private_producer, scalar
@@ -49,6 +49,19 @@ def fuse_rms_norm(node: ir.Node, edit: Editor) -> Outcome:
     if found is None or _before_centring(found.value, found.axis, edit) is not None:
         return None
     return _fuse(node, found.value, found, "RMSNormalization", 23, edit)
+
+
+@rule(
+    "Add", Fidelity.EXACT, on_request=True, needed_by=lambda target: target.trusts_costs, waits=True
+)
+def sum_before_layer_norm(node: ir.Node, edit: Editor) -> None:
+    """A residual Add becomes a Sum, which escapes ONNX Runtime's slow SkipLayerNormalization."""
+    facts = [edit.shapes[required(node, index)] for index in (0, 1)]
+    if any(fact.rank != 3 or fact.dtype != ir.DataType.FLOAT for fact in facts):
+        return
+    is_quantized = any(producer(value, DQ) for value in node.inputs)
+    if "LayerNormalization" in map(operator, node.outputs[0].consumers()) and not is_quantized:
+        edit.replace(node.outputs[0], edit.op(node, "Sum", *node.inputs))
 
 
 def _fuse(
