@@ -79,6 +79,17 @@ def with_nncf(model, data, out, transformer=False, min_sqnr=None):
     onnx.save(result, out)
 
 
+def for_openvino(model, data, out, transformer=False):
+    """NNCF's own route: OpenVINO's format, in a file whose name ends in .xml."""
+    import nncf
+    import openvino
+
+    feeds, kind = read(data), nncf.ModelType.TRANSFORMER if transformer else None
+    options = {"model_type": kind, "subset_size": len(feeds)}
+    result = nncf.quantize(openvino.convert_model(model), nncf.Dataset(feeds), **options)
+    openvino.save_model(result, out, compress_to_fp16=False)
+
+
 def less_noise(model, feeds):
     """A metric for NNCF whose drop is noise over signal, for all samples and for each."""
     from benchmarks import harness
@@ -112,6 +123,8 @@ RECIPES = {
     "ORT static, 7-bit": (ort_static, {"reduce_range": True}),
     "ORT static, 7-bit, percentile": (ort_static, {"reduce_range": True, "method": "Percentile"}),
     "ORT static, percentile": (ort_static, {"method": "Percentile"}),
+    "OpenVINO": (for_openvino, {}),
+    "OpenVINO transformer": (for_openvino, {"transformer": True}),
     "NNCF": (with_nncf, {}),
     "NNCF transformer": (with_nncf, {"transformer": True}),
 }

@@ -57,7 +57,7 @@ def rival_files(name, recipes, data):
     for recipe in recipes:
         if not harness.has_vnni() and recipe.startswith("ORT"):
             recipe += ", 7-bit"
-        file = HOME / name / f"{recipe}.onnx"
+        file = HOME / name / f"{recipe}.{'onnx' if recipe.startswith('ORT') else 'xml'}"
         file.parent.mkdir(parents=True, exist_ok=True)
         if file.exists() or calibrated.quantize(recipe, models.ALL[name](), data, file):
             yield recipe, file
@@ -80,7 +80,7 @@ def shares(files, feed, threads):
     """Return each file's time as a share of float's, and that in milliseconds."""
     runs = {}
     for tool, file in files.items():
-        if tool.startswith("NNCF"):
+        if tool.startswith("OpenVINO"):
             runs[tool] = lambda model=on_openvino(file, threads): model(feed)  # noqa: B008
         else:
             session = harness.session(file, threads=threads)
@@ -92,7 +92,7 @@ def shares(files, feed, threads):
 
 def measure(name, folder, arguments):
     data, allowed = calibration(name, folder), ALLOWED.get(name, [])
-    nncf = ["NNCF transformer" if RIVALS[name] is TRANSFORMER_RIVALS else "NNCF"]
+    nncf = ["OpenVINO" + " transformer" * (RIVALS[name] is TRANSFORMER_RIVALS)]
     rivals = dict(rival_files(name, [*RIVALS[name], *nncf * arguments.openvino], data))
     files = {"float": models.ALL[name](), **rivals}
     files["optimized"] = with_qwright("optimize", name, folder / "optimized.onnx", *allowed)
