@@ -22,6 +22,8 @@ def test_a_classifier_is_packed_and_quantized(options):
     result = qwright.quantize(model := encoder(width=WIDTH), **options)
     assert fired(result).keys() > TOKEN_RULES
     assert_close(model, result)
+    kinds = [change.fidelity for change in result.report.changes]
+    assert kinds == sorted(kinds, key=["lossy", "rounding", "exact"].index)
 
 
 @pytest.mark.parametrize(

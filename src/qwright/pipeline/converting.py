@@ -170,7 +170,9 @@ class Conversion:
         counts = Counter[tuple[str, Fidelity]]()
         for change in self.prepared:
             counts[change.rule, change.fidelity] += change.count
-        report.changes = self.changes + [Change(*kind, n) for kind, n in counts.most_common()]
+        rules = [Change(*kind, n) for kind, n in counts.most_common()]
+        rules.sort(key=lambda change: -list(Fidelity).index(change.fidelity))  # tidying comes last
+        report.changes = self.changes + rules
         report.declined = self.declined
         report.weights_left_float, shared = self.left_float, self.cache.shared
         report.warnings += [
