@@ -111,9 +111,9 @@ def untie(graph):
 
 
 def empty_cache(shapes):
-    """From the shape of each of a model's inputs, by name."""
+    """From the shape of each of a model's inputs, by name. GenAI leaves a head's size open."""
     return {
-        name: np.zeros((1, shape[1], 0, shape[3]), np.float32)
+        name: np.zeros((1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 64), np.float32)
         for name, shape in shapes.items()
         if name.startswith(PAST)
     }
@@ -135,9 +135,11 @@ class Decoder:
     def __init__(self, session):
         self.session = session
         self.empty = empty_cache({value.name: value.shape for value in session.get_inputs()})
+        self.inputs = [value.name for value in session.get_inputs()]
         self.outputs = ["logits", *(name.replace(PAST, PRESENT) for name in self.empty)]
 
     def step(self, ids, cache=None):
         """The logits of `ids`, which follow what the cache holds, and the longer cache."""
-        logits, *present = self.session.run(self.outputs, feed(ids, cache or self.empty))
+        given = feed(ids, cache or self.empty)
+        logits, *present = self.session.run(self.outputs, {x: given[x] for x in self.inputs})
         return logits[0], dict(zip(self.empty, present, strict=True))

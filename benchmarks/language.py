@@ -1,4 +1,4 @@
-"""4-bit language models beside ONNX Runtime's and NNCF's: error, size, speed and cost.
+"""4-bit language models beside llama.cpp's, ONNX Runtime's and NNCF's: error, size, speed and cost.
 
 Rivals' models and costs are kept in `build/language`, so a second run repeats only qwright.
 """
@@ -6,19 +6,22 @@ Rivals' models and costs are kept in `build/language`, so a second run repeats o
 import argparse
 import functools
 import json
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks import decoders, harness, models, samples
-from benchmarks.optimize import write_big_model
+from benchmarks import big_decoder, decoders, harness, models, samples
+from benchmarks.rivals_int4 import SIZES
 
 CACHE = models.FOLDER.parent / "language"
 PASSAGES, TOKENS = 32, 128
@@ -34,7 +37,10 @@ class Row(NamedTuple):
     opset: int | None = None
 
 
-OURS = {"qwright": Row("qwright", calibrated=True), "qwright, no data": Row("qwright")}
+OURS = {"qwright": Row("qwright, verified", calibrated=True), "qwright, no data": Row("qwright")}
+AT_SIZES = {f"qwright, {mb} MB": Row(f"qwright, {mb} MB", calibrated=True) for mb in SIZES}
+LLAMA_CPP = ("Q4_K_M", "Q4_1", "IQ4_NL")
+FIRST_RELEASE = "5c78d83"
 LEVELS = {f"level {n}": Row(f"qwright, level {n}") for n in (0, 4)}
 # ONNX Runtime leaves a tied output projection in float, which is more exact and slower, so it gets
 # the model both ways. NNCF crashes on a tied one, and below opset 21 its model does not load.
@@ -66,15 +72,15 @@ class Texts:
         self.fortunes = [tokenizer.encode(line).ids for line in fortunes]
 
 
-def quantize(recipe, model, out, *data):
+def quantize(recipe, model, out, *data, cache=None):
     out.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "benchmarks.rivals_int4", recipe, model, out, *data]
-    return Made(out, harness.run_command(command))
+    return Made(out, harness.run_command(command, cache))
 
 
-def make(row, model, folder, texts):
+def make(row, model, folder, texts, cache=None):
     data = texts.arguments if row.calibrated else []
-    return quantize(row.recipe, model, folder / "model.onnx", *data)
+    return quantize(row.recipe, model, folder / "model.onnx", *data, cache=cache)
 
 
 def make_rival(row, model, folder, texts):
@@ -107,23 +113,27 @@ def slug(label):
     return "-".join(label.replace(",", "").lower().split())
 
 
-def log_probabilities(decoder, ids):
-    logits = decoder.step(ids)[0].astype(np.float64)
-    logits -= logits.max(-1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+def log_probabilities(logits):
+    logits = logits - logits.max(-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True, dtype=np.float64)).astype("f")
 
 
-def errors(running, passages):
-    """For each decoder: KL(float, it) in nats, and top-1 agreement, as means over all tokens."""
-    scores = {label: [] for label in running}
+def errors(forwards, passages):
+    """For each function from ids to logits: KL(float, it) in nats, and top-1 agreement."""
+    scores = {label: [] for label in forwards}
     for ids in passages:
-        expected = log_probabilities(running["float"], ids)
+        expected = log_probabilities(forwards["float"](ids))
         weights, best = np.exp(expected), expected.argmax(-1)
-        for label, decoder in running.items():
-            found = expected if label == "float" else log_probabilities(decoder, ids)
-            divergence = (weights * (expected - found)).sum(-1)
+        for label, forward in forwards.items():
+            found = expected if label == "float" else log_probabilities(forward(ids))
+            divergence = (weights * (expected - found)).sum(-1, dtype=np.float64)
             scores[label].append([divergence.mean(), np.mean(found.argmax(-1) == best)])
     return {label: np.mean(pairs, axis=0) for label, pairs in scores.items()}
+
+
+def forward_of(path):
+    decoder = decoders.Decoder(harness.session(path, threads=0))
+    return lambda ids: decoder.step(ids)[0]
 
 
 def decode(decoder, cache, ids):
@@ -146,20 +156,53 @@ def speeds(running, prompt, continuation, rounds):
     }
 
 
-def print_comparison(title, model, made, texts, rounds=ROUNDS):
+def print_comparison(title, model, made, texts, rounds=ROUNDS, llama_cpp=None):
     paths = {"float": model} | {label: path for label, (path, cost) in made.items() if cost}
+    files = {f"llama.cpp {kind}": llama_cpp.quantize(kind) for kind in LLAMA_CPP if llama_cpp}
+    forwards = {label: forward_of(path) for label, path in paths.items()}
+    forwards |= {label: llama_cpp.logits(path) for label, path in files.items()}
+    on_manual, on_fortunes = errors(forwards, texts.unseen), errors(forwards, texts.fortunes)
+    del forwards
     running = {label: decoders.Decoder(harness.session(path)) for label, path in paths.items()}
-    on_manual, on_fortunes = errors(running, texts.unseen), errors(running, texts.fortunes)
     rates = speeds(running, texts.unseen[0], texts.unseen[1][:DECODED], rounds)
+    rates |= {x: llama_cpp.tokens_a_second(path, TOKENS, DECODED) for x, path in files.items()}
     rows = []
-    for label, path in paths.items():
+    for label, path in (paths | files).items():
         divergence, agreement = on_manual[label]
-        error = [f"{divergence:.3f}", f"{agreement:.1%}", f"{on_fortunes[label][0]:.3f}"]
+        error = [f"{divergence:.4f}", f"{agreement:.1%}", f"{on_fortunes[label][0]:.4f}"]
         speed = [f"{rate:,.1f}" for rate in rates[label]]
         cost = [f"{figure:,.0f}" for figure in made[label].cost] if label in made else ["", ""]
         rows.append([label, *error, f"{harness.megabytes(path):.1f}", *speed, *cost])
     rows += [[label, "fails"] for label in made if label not in paths]
     harness.print_table([title, *ERRORS, "MB", *SPEEDS, "seconds", "peak MB"], rows)
+
+
+def beside_llama_cpp(folder):
+    """The runs with data share a cache, so only the first one's seconds count."""
+    from benchmarks.llama_cpp import LlamaCpp
+
+    model, texts = models.smollm2_cached(), Texts(models.SMOLLM2, folder)
+    rows = AT_SIZES | OURS | {"qwright, int2": Row("qwright, int2")}
+    made = {
+        label: make(row, model, folder / slug(label), texts, folder / "cache")
+        for label, row in rows.items()
+    }
+    rival = LlamaCpp(models.SMOLLM2, texts.arguments[0], TOKENS, CACHE / "llama_cpp")
+    print_comparison("SmolLM2-135M", model, made, texts, rounds=3, llama_cpp=rival)
+
+
+def beside_first_release(folder):
+    model, texts = models.pythia(), Texts(models.PYTHIA, folder)
+    made = {"qwright": make(OURS["qwright"], model, folder / "now", texts)}
+
+    def make_in(place):
+        source = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], capture_output=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=source.stdout, check=True)
+        with mock.patch.dict(os.environ, PYTHONPATH=str(folder / "src")):
+            return make(Row("qwright", calibrated=True), model, place, texts)
+
+    made["qwright 0.1.0"] = cached(CACHE / "first_release", make_in)
+    print_comparison(model.parent.name, model, made, texts, rounds=3)
 
 
 def beside_rivals(name, repository, folder):
@@ -179,34 +222,28 @@ def levels(folder):
 
 
 def big(folder):
-    """ONNX Runtime's tool skips a weight behind a Transpose, so it gets the model without them."""
-    write_big_model(model := folder / "big.onnx")
-    write_big_model(plain := folder / "plain.onnx", transposed=False)
-    width = onnx.load(model, load_external_data=False).graph.initializer[0].dims[0]
-    rows = np.random.default_rng(0).normal(size=(PASSAGES, TOKENS, width)).astype(np.float32)
-    np.savez(data := folder / "data.npz", x0=rows)
-
-    def run(recipe, source, place, *data):
-        return quantize(recipe, source, place / "model.onnx", *data)
-
-    made = {
-        "qwright": run("qwright", model, folder / "transposed"),
-        "qwright, no Transposes": run("qwright", plain, folder / "plain"),
-        "ORT nearest, no Transposes": cached(
-            CACHE / "big" / "ort-nearest", functools.partial(run, "ORT nearest", plain)
-        ),
-        "qwright, verified": run("qwright, verified", model, folder / "verified"),
-        "qwright, with data": run("qwright", model, folder / "calibrated", data),
+    big_decoder.write(model := folder / "big.onnx")
+    shapes = {
+        value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in onnx.load(model, load_external_data=False).graph.input
     }
-    size = harness.megabytes(model)
+    ids = np.random.default_rng(0).integers(big_decoder.VOCABULARY, size=(PASSAGES, TOKENS))
+    cache = {name: x.repeat(PASSAGES, 0) for name, x in decoders.empty_cache(shapes).items()}
+    np.savez(data := folder / "data.npz", input_ids=ids, attention_mask=np.ones_like(ids), **cache)
+    out, size = folder / "out" / "model.onnx", harness.megabytes(model)
 
     def cells(path, cost):
         peak = [f"{cost.peak_mb:,.0f}", f"{cost.peak_mb / size:.2f}"]
-        return [f"{harness.megabytes(path):,.0f}", f"{cost.seconds:.1f}", *peak]
+        return [f"{harness.megabytes(path):,.0f}", f"{cost.seconds:.0f}", *peak]
 
+    runs = {
+        "with data, verified": ["qwright, verified", data],
+        "--effort low, without data, unverified": ["qwright, low effort"],
+    }
+    made = ((x, quantize(recipe, model, out, *data)) for x, (recipe, *data) in runs.items())
     harness.print_table(
         [f"a model of {size:,.0f} MB", "MB", "seconds", "peak MB", "share"],
-        [[label, *(cells(*one) if one.cost else ["fails"])] for label, one in made.items()],
+        [[label, *(cells(*one) if one.cost else ["fails"])] for label, one in made],
     )
 
 
@@ -229,7 +266,10 @@ def generate(folder, question, tokens=64):
 def with_genai(folder):
     model, copy = models.smollm2_genai(), folder / "copy"
     shutil.copytree(model.parent, copy, ignore=shutil.ignore_patterns("model.onnx*"))
-    made = make(OURS["qwright"], model, copy, Texts(models.SMOLLM2, folder))
+    texts = Texts(models.SMOLLM2, folder)
+    made = make(OURS["qwright"], model, copy, texts)
+    rival = Made(models.smollm2_int4(), harness.Cost(0, 0))
+    print_comparison("GenAI's SmolLM2", model, {"qwright": made, "GenAI int4": rival}, texts, 9)
     question = "What is the capital of France, and what is it known for?"
     print(question, end="\n\n")
     for label, path in {"float": model, "qwright": made.cost and made.path}.items():
@@ -240,6 +280,8 @@ def with_genai(folder):
 
 
 CASES = {
+    "llama_cpp": beside_llama_cpp,
+    "first_release": beside_first_release,
     "smollm2_cached": functools.partial(beside_rivals, "smollm2_cached", models.SMOLLM2),
     "gpt2": functools.partial(beside_rivals, "gpt2", models.GPT2),
     "levels": levels,

@@ -19,6 +19,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DINOV2 = "facebook/dinov2-small"
 DISTILGPT2 = "distilbert/distilgpt2"
 GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
 MOBILENETV3 = "timm/mobilenetv3_large_100.ra_in1k"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 NER = "dslim/bert-base-NER"
@@ -231,6 +232,11 @@ def smollm2_merged(path):
 @built_once
 def gpt2(path):
     decoders.export_with_cache(GPT2, path)
+
+
+@built_once
+def pythia(path):
+    decoders.export_with_cache(PYTHIA, path)
 
 
 @built_once

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 BLOCK = 32
+SIZES = (105.5, 98.3, 91.7, 80)  # MB. The first three are llama.cpp's, for SmolLM2-135M.
 
 
 def with_qwright(model, out, text=None, tokenizer=None, verify=False, **options):
     import qwright
 
     data = {"data": text, "tokenizer": tokenizer}
-    qwright.quantize(model, out, to="int4", block_size=BLOCK, verify=verify, **data, **options)
+    qwright.quantize(model, out, verify=verify, **data, **{"to": "int4"} | options)
 
 
 def with_ort(model, out, k_quant=False, **options):
@@ -55,8 +56,11 @@ def with_nncf(model, out, text, tokenizer):
 RECIPES = {
     "qwright": (with_qwright, {}),
     "qwright, verified": (with_qwright, {"verify": True}),
-    "qwright, level 0": (with_qwright, {"accuracy_level": 0}),
-    "qwright, level 4": (with_qwright, {"accuracy_level": 4}),
+    "qwright, int2": (with_qwright, {"to": "int2"}),
+    "qwright, low effort": (with_qwright, {"effort": "low"}),
+    **{f"qwright, {mb} MB": (with_qwright, {"verify": True, "max_size": mb}) for mb in SIZES},
+    "qwright, level 0": (with_qwright, {"accuracy_level": 0, "effort": "low"}),
+    "qwright, level 4": (with_qwright, {"accuracy_level": 4, "effort": "low"}),
     "ORT nearest": (with_ort, {"is_symmetric": True}),  # the defaults of its command line
     "ORT nearest, asymmetric, level 4": (with_ort, {"is_symmetric": False, "accuracy_level": 4}),
     "ORT k-quant": (with_ort, {"k_quant": True}),

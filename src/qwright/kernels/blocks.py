@@ -7,7 +7,16 @@ import numpy as np
 from qwright.kernels.formats import FLOAT32, Array
 
 # How far past the codes' range a block's own may reach. Fewer bits gain more from clipping.
-_STRETCHES = {2: np.linspace(0.9, 1.9, 8), 4: np.linspace(0.94, 1.17, 6), 8: np.array([1, 0.995])}
+_STRETCHES = {
+    2: np.linspace(0.9, 1.9, 8),
+    4: np.linspace(0.94, 1.17, 6),
+    6: np.linspace(0.98, 1.04, 4),
+    8: np.array([1, 0.995]),
+}
+# The scales that float16 holds within 2%, and with which its products stay finite.
+_LEAST_HALF, _MOST_HALF = 2.0**-18, 2.0**7
+_ERROR_BY_SIZE = 0.39  # the power of a block's size with which its squared error grows, as measured
+_ERROR_WITHOUT_ZERO_POINT = 1.14
 
 
 @dataclass(frozen=True)
@@ -19,18 +28,37 @@ class BlockFormat:
     symmetric: bool  # the zero point is the middle code, and is not stored
     negative_scales: bool = False  # a symmetric block may turn over, to use its one spare code
     float16_scales: bool = False  # whatever type they are stored in, float16 holds them exactly
+    prefers_float16: bool = False  # the same, for each scale that is neither tiny nor huge
 
     @property
     def highest(self) -> int:
         return (1 << self.bits) - 1
 
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """The widths that kernels read, highest first. None reads 6 bits, which are 4 and 2."""
+        return (4, 2) if self.bits == 6 else (self.bits,)
+
+    @property
+    def packed_bits(self) -> int:
+        """What a value takes until it is split into its planes."""
+        return 8 if self.bits == 6 else self.bits
+
+    @property
+    def noise(self) -> float:
+        """Its squared error, in proportion to that of any other format."""
+        spread = self.size**_ERROR_BY_SIZE * (_ERROR_WITHOUT_ZERO_POINT if self.symmetric else 1)
+        return float(spread / self.highest**2)
+
     def wider(self) -> "BlockFormat":
         """At 8 bits a zero point gains next to nothing."""
         if self.bits == 8:
             return self
-        return replace(self, bits=2 * self.bits, symmetric=self.symmetric or self.bits == 4)
+        bits = min(2 * self.bits, 8)
+        return replace(self, bits=bits, symmetric=self.symmetric or bits == 8)
 
     def nbytes(self, rows: int, columns: int, scale_bytes: int) -> int:
+        scale_bytes = 2 if self.prefers_float16 else scale_bytes
         codes = (self.size + (not self.symmetric)) * self.bits / 8
         return int(columns * -(-rows // self.size) * (codes + scale_bytes))
 
@@ -50,7 +78,11 @@ class BlockFormat:
         given = np.ascontiguousarray(matrix, FLOAT32), weights.astype(FLOAT32), trials
         search(*given, self.size, self.highest, self.symmetric, found)
         dtype = np.dtype(np.float16) if self.float16_scales else dtype
-        return self._storable(found[0], found[1], dtype), found[1]
+        scale = self._storable(found[0], found[1], dtype)
+        if self.prefers_float16:
+            half = self._storable(found[0], found[1], np.dtype(np.float16))
+            scale = np.where(suits_float16(scale), half, scale)
+        return scale, found[1]
 
     def _storable(self, scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
         """Scales of that type, with which no code overflows and no small block is lost."""
@@ -63,3 +95,8 @@ class BlockFormat:
         is_usable = stored.astype(FLOAT32) >= np.finfo(FLOAT32).tiny
         usable: Array = np.where(is_usable, np.copysign(stored, scale), FLOAT32.type(1))
         return usable
+
+
+def suits_float16(scales: Array) -> Array:
+    magnitudes = np.abs(scales)
+    return np.asarray((magnitudes >= _LEAST_HALF) & (magnitudes <= _MOST_HALF))

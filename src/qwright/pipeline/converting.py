@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from qwright.graph.exporter_notes import drop_exporter_notes
 from qwright.graph.former_names import inline_functions
 from qwright.graph.names import Names
 from qwright.graph.opset import opset_of
@@ -96,6 +97,12 @@ class Conversion:
         """Make every weight a float32 or float16 constant that a layer reads directly."""
         job, settings = self.job, self.settings
         job.model.opset_imports.setdefault("", _CAST_OPSET)
+        if settings.drops_notes and (nbytes := drop_exporter_notes(job.model)):
+            self.settings = replace(settings, spare_bytes=nbytes)
+            self.notes.append(
+                f"The exporter's notes, such as stack traces, took {byte_size(nbytes)}."
+                " They were left out, so that those bytes go to the weights."
+            )
         if preparation.hides_weights_in_functions(job.model):
             self._inline_functions("since their layers depend on the caller")
         self._apply(preparation.unfusing_rules(job.model, settings))
@@ -249,7 +256,8 @@ class Conversion:
         self._warn_of_unused_patterns((node, None) for node in all_nodes(job.model))
         edit = Editor(job.model, settings.target)
         masks = clamp_for_static_ranges(edit, samples.spread(4), job.scratch)
-        samples = samples.plus(with_padding(job.signature, samples.feeds[0]))
+        padded = with_padding(job.signature, samples.feeds[0])
+        samples = samples.plus([padded] if padded else [])
         form = StaticQdq(Calibration.cached(job.model, samples, self.cache), settings, masks)
         if not form.plan.converted():
             raise _nothing_to_convert(form.plan.declines(), "node", _NO_FLOAT32)

@@ -36,6 +36,7 @@ from qwright.runtime.chunking import read_recordings
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data, repeatable
 from qwright.runtime.generate import Generator
 from qwright.runtime.holding_back import spread
+from qwright.runtime.in_parts import InParts
 from qwright.runtime.readers.options import read_config
 from qwright.runtime.readers.pooling import read_pooling
 from qwright.runtime.readers.spool import Spool
@@ -55,6 +56,7 @@ from qwright.verification.verify import Verdict, Verifier
 from qwright.verification.workload import Workload
 
 SILENCED_NOTE = "The model draws noise. Both versions were compared with that held at its mean."
+LOADED_UP_TO = 1 << 30  # bytes
 _STEPS = 256  # of all recordings together
 OutputLike = str | os.PathLike[str] | None
 
@@ -86,6 +88,11 @@ class Job:
     @functools.cached_property
     def config(self) -> Mapping[str, Any]:
         return {**read_config(self.home), **read_pooling(self.home)}
+
+    @functools.cached_property
+    def is_big(self) -> bool:
+        """Whether a lossy change must do without ever loading the whole original."""
+        return self.summary().bytes > LOADED_UP_TO
 
     def load(self) -> ir.Model:
         """Another copy of the model as it was before any edit."""
@@ -151,8 +158,17 @@ class Job:
         if judge.stream is not None:
             signature = Signature.of(model := unrolled(Skeleton.of(model), judge.stream).model())
         choose = self.choose_task if optimized else None
+        is_cut = optimized and self.is_big and judge.runs_as_is
+        parts = InParts(self.load(), self.scratch) if is_cut else None
         found = Reference(
-            file, model, signature, data, self.scratch, choose, is_silenced=is_silenced
+            file,
+            model,
+            signature,
+            data,
+            self.scratch,
+            choose,
+            is_silenced=is_silenced,
+            in_parts=parts,
         )
         if not found.loads:
             annotate(self.load())  # raises if the fault is the model's, not this machine's

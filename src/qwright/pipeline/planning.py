@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from qwright.graph.cache import Cache
 from qwright.pipeline.converting import Conversion
 from qwright.pipeline.job import Job
+from qwright.pipeline.own_text import Author, own_text
 from qwright.pipeline.sampling import calibration_samples
 from qwright.pipeline.searching import Search, way_out_of
 from qwright.pipeline.trials import Outcome, Trials
@@ -22,6 +23,7 @@ from qwright.verification.bar import Bar
 from qwright.verification.verify import OVERFLOWS
 
 _RANKING_SAMPLES = 8
+_OWN_TEXT = "the model's own text"
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,39 @@ class Planner:
     """Prepares `job.model` and observes it on the `fitted` samples. `job.data` only judges."""
 
     def __init__(
-        self, job: Job, fitted: Data | None, request: Request, *, outlives_scratch: bool
+        self,
+        job: Job,
+        fitted: Data | None,
+        request: Request,
+        author: Author | None,
+        *,
+        outlives_scratch: bool,
     ) -> None:
+        """With an `author`, the model's own text stands in for samples that are missing."""
         settings, goal, samples = request.settings, request.goal, None
+        shared = Cache.of_user() if request.cache and (fitted or author) else None
+        statistics = StatisticsCache(job.scratch, shared, outlives_scratch)
+        text = own_text(job, author, fitted, settings, statistics)
+        more = text.fitted if fitted else ()
+        if text.fitted and fitted is None:
+            fitted, settings = Data(text.fitted, name=_OWN_TEXT), replace(settings, has_data=True)
+        if settings.has_size_goal or (text.fitted and settings.bits < 8):
+            settings = replace(settings, drops_notes=True)
+        if text.judging:
+            job.data = Data(text.judging, name=_OWN_TEXT, is_own_text=True)
         self._tries_plans = goal.is_set or (request.verify and job.data is not None)
         if fitted is not None:
             samples = calibration_samples(
                 job, fitted, settings.effort, tries_plans=self._tries_plans
-            )
+            ).plus(more)
         if goal.min_agreement is not None:
             _require_agreement(job)
-        shared = Cache.of_user() if request.cache and fitted is not None else None
-        statistics = StatisticsCache(job.scratch, shared, outlives_scratch)
+        statistics = statistics if fitted else replace(statistics, shared=None)
         self.conversion = conversion = Conversion(
             job, settings, samples, statistics, request.verify
         )
+        conversion.notes += text.notes
+        conversion.warnings += text.warnings
         conversion.prepare()
         if request.may_narrow and goal.max_bytes is not None:
             conversion.narrow_to_fit(goal.max_bytes)

@@ -13,6 +13,7 @@ from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.quantizing import quantize_folder
 from qwright.pipeline.job import OutputLike, start
 from qwright.pipeline.optimizing import rules_for
+from qwright.pipeline.own_text import Author
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide, widen_intervals
@@ -98,6 +99,7 @@ def quantize(
         symmetric,
         accuracy_level,
         mixes_widths=activations is None,
+        has_size_goal=max_size is not None,
         allow=allowed,
         skip=skipped,
         latency_at=latency_sizes(latency_at),
@@ -122,7 +124,9 @@ def quantize(
             fitted = divide(job, job.read(eval_data, options, "--eval-data"))
             set_sizes(job, request.settings.latency_at, is_timed=verify and deployment.is_timed)
             with using(cluster):
-                planner = Planner(job, fitted, request, outlives_scratch=output is None)
+                planner = Planner(
+                    job, fitted, request, Author.of(job), outlives_scratch=output is None
+                )
                 found, conversion, bar = (
                     planner.search(request.goal),
                     planner.conversion,

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from qwright.pipeline.job import Job
-from qwright.pipeline.workload import TIMED_UP_TO
 from qwright.quantization.samples import Samples
 from qwright.report import Verification, counted
 from qwright.runtime.data import Data
@@ -64,9 +63,9 @@ def divide(job: Job, eval_data: Data | None) -> Data | None:
 def calibration_samples(job: Job, fitted: Data, effort: str, *, tries_plans: bool) -> Samples:
     """Run the original on some of the samples, which shows its task and what a plan must match.
 
-    A big model that is not to be verified is never loaded whole, and its graph alone must tell.
+    A big model that is not to be verified is not run for this, and its graph alone must tell.
     """
-    if tries_plans or job.summary().bytes <= TIMED_UP_TO:
+    if tries_plans or not job.is_big:
         each = max(1, declared_output_bytes(job.model, fitted.feeds[:1]))
         indices = spread(len(fitted.feeds), min(_MOST_TRIED[effort], 1 + _MOST_BYTES // each))
         tried = fitted.take(indices if tries_plans else indices[:EVIDENCE_SAMPLES])
@@ -91,7 +90,7 @@ def generated_text(job: Job, *, verify: bool) -> Samples | None:
     is_text = signature.inputs_in(InputRole.IDS) and not signature.inputs_in(
         InputRole.ENCODER_STATE
     )
-    if not is_text or job.summary().bytes > TIMED_UP_TO:
+    if not is_text or job.is_big:
         return None
     is_shared = verify and job.data is None
     found = job.reference(optimized=True) if is_shared else job.run_original(None, optimized=True)

@@ -26,6 +26,10 @@ _SLOWER = 1.05  # two sessions of one model differ by where their memory lies
 _SLOWER_APART = 1.25  # and the machine's load may change between two that do not take turns
 _LEAST_MS = 0.05  # of a difference, under which the call's own cost decides
 
+TOO_BIG_TO_TIME = (
+    "The original was never loaded whole, and so not timed. `qwright compare` does that."
+)
+
 Loader = Callable[[], tuple[Run, Callable[[Feed], Feed]]]
 """Loads a model. With it comes what turns the original's feed into its own."""
 
@@ -36,6 +40,9 @@ def time_result(job: Job, report: Report, draft: Draft) -> None:
         return
     job, edges = job.step_by_step, draft.boundaries
     reference = job.first_reference or job.reference(optimized=True)
+    if reference.ran_in_parts and job.workload is None:
+        report.notes += [TOO_BIG_TO_TIME] * bool(reference.causal)
+        return
     is_wanted = reference.causal or job.workload or report.before.bytes <= TIMED_UP_TO
     if not (is_wanted and reference.feeds and (workload := workload_of(job, reference))):
         return

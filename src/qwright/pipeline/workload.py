@@ -37,7 +37,7 @@ def workload_of(job: Job, reference: Reference) -> Workload | None:
         return job.workload
     feeds, signature = reference.feeds, reference.signature
     feed = _typical(feeds, signature) if reference.on_data else feeds[0]
-    return Workload(feed, dim_names(job.model), signature, reference.on_data)
+    return Workload(feed, dim_names(job.model), signature, reference.on_users_data)
 
 
 def set_sizes(job: Job, sizes: Sizes, *, is_timed: bool, fixed_by: str = "--dim") -> None:
@@ -97,7 +97,7 @@ def _samples(job: Job, signature: Signature) -> Iterable[Feed]:
 
 def _original(job: Job, shapes: Shapes) -> Run:
     """A model that is too big to load once more, or that does not load here, is not tried."""
-    if job.summary().bytes <= TIMED_UP_TO:
+    if not job.is_big:
         kind = IsolatedSession if may_trap(job.model, lambda: shapes) else Session
         with contextlib.suppress(RunError):
             return kind(job.original, optimized=True).run

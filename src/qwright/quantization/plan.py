@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +33,7 @@ class Choice:
     refusal: str | None = None  # why it stays as it is, if it does
     why_float: str | None = None  # why it computes in float, though its weight is stored narrow
     input_params: QuantParams | None = None  # where the input has a static range
-    smoothing: Array | None = None  # SmoothQuant's factor for each channel of the input
+    smoothing: Array | None = None  # SmoothQuant's or AWQ's factor for each channel of the input
     output_smoothing: Array | None = None  # the next convolution's factors, which this divides by
     shift: Array | None = None  # taken from each channel of the input, and given back as a bias
     uses_hessian: bool = True  # if there is one, for GPTQ
@@ -75,6 +76,13 @@ class Choice:
         smoothing = self.smoothing if self.own_layer and self.layer.window else None
         plain = replace(self, smoothing=smoothing, shift=None, input_params=None)
         return replace(plain, scheme=scheme, why_float=why_float)
+
+    def with_blocks(self, **changes: Any) -> "Choice":
+        """Return it with these fields of its blocks' format changed, if it has blocks."""
+        kernel, blocks = self.scheme.kernel, self.scheme.blocks
+        return (
+            replace(self, scheme=Scheme.of(kernel, replace(blocks, **changes))) if blocks else self
+        )
 
     def with_float_arithmetic(self, why: str = FLOAT_ARITHMETIC_FOR_THE_GOAL) -> "Choice":
         return self.with_scheme(INT8_WEIGHT, why)

@@ -19,7 +19,7 @@ from qwright.quantization.plan import Choice
 from qwright.quantization.quantized_weight import QuantizedWeight, packed
 from qwright.quantization.settings import Settings
 from qwright.quantization.workers import ALL_ROOM, parallel_map
-from qwright.report import progress
+from qwright.report import Progress
 
 _HIGHEST_BIAS = 2**30  # the other half of int32 is room for the sum of products
 
@@ -92,14 +92,15 @@ class Rounder:
         def compute() -> Iterator[tuple[str, Array]]:
             loaded = ((inputs.summed(own[0].row_factors), inputs.rows, own) for inputs, own in jobs)
             results = (x for own in parallel_map(_round, loaded, nbytes=largest) for x in own)
+            step = Progress("Rounding the weights", sum(r.matrix.tensor.size for r in requests))
             for index, arrays in enumerate(results):
-                progress(f"Rounding weight {index + 1:,} of {len(requests):,}")
+                step.advance(requests[index].matrix.tensor.size)
                 yield from ((str(index), array) for array in arrays)
 
         found = self._cache.tensors(("rounded", [r.key for r in requests]), compute, lasting=True)
         for index, request in enumerate(requests):
             self._done[request.key] = QuantizedWeight(
-                request.matrix, request.blocks, *found[str(index)]
+                request.matrix, request.blocks, request.row_factors, *found[str(index)]
             )
 
     def _inputs(self, first: Choice, sharing: Sequence[Choice]) -> _Inputs:
@@ -145,7 +146,7 @@ def _round(job: tuple[Sequence[Array], int, Sequence[_Request]]) -> list[Sequenc
     hessian, rows, requests = job
     gptq = Gptq.of(hessian, rows, requests[0].blocks) if hessian else None
     return [
-        _in_blocks(each.matrix, each.blocks, gptq) if each.blocks else _in_columns(each, gptq)
+        _in_blocks(each, each.blocks, gptq) if each.blocks else _in_columns(each, gptq)
         for each in requests
     ]
 
@@ -160,26 +161,32 @@ def _in_columns(request: _Request, gptq: Gptq | None) -> Sequence[Array]:
     return request.matrix.arranged(values, request.matrix.kept_axes), scale
 
 
-def _in_blocks(matrix: WeightMatrix, form: BlockFormat, gptq: Gptq | None) -> Sequence[Array]:
+def _in_blocks(request: _Request, form: BlockFormat, gptq: Gptq | None) -> Sequence[Array]:
     """Round a slab at a time, so that no big weight is ever whole in memory."""
+    matrix, factors, bits = request.matrix, request.row_factors, form.packed_bits
     (rows, columns), dtype = matrix.shape, matrix.dtype.numpy()
     blocks = -(-rows // form.size)
-    values = np.empty((columns, blocks, form.size * form.bits // 8), UINT8)
+    values = np.empty((columns, blocks, form.size * bits // 8), UINT8)
     scales, zero_points = np.empty((columns, blocks), dtype), np.empty((columns, blocks), UINT8)
 
     def put(slab: tuple[slice, slice], found: Array, scale: Array, zero_point: Array) -> None:
         first = (slab[0].start or 0) // form.size
         place = slab[1], slice(first, first + len(scale))
-        values[place] = packed(found.T, form.bits, form.size).reshape(values[place].shape)
+        values[place] = packed(found.T, bits, form.size).reshape(values[place].shape)
         scales[place], zero_points[place] = scale.T, zero_point.T
 
     def to_nearest(slab: tuple[slice, slice]) -> None:
-        put(slab, *rtn.round_blocks(matrix.read(*slab), form, dtype))
+        part = scaled(matrix.read(*slab), None if factors is None else factors[slab[0]], None)
+        put(slab, *rtn.round_blocks(part, form, dtype))
 
     if gptq is None:
         slabs = matrix.slabs(form.size)
         on_threads(to_nearest, slabs, min(len(slabs), thread_count(None, rows * columns)))
     else:
         for some, part in matrix.by_columns():
-            put((ALL, some), *gptq.round_blocks(part, form, dtype))
-    return values, scales, packed(zero_points, form.bits, 8 // form.bits)
+            put((ALL, some), *gptq.round_blocks(scaled(part, factors, None), form, dtype))
+    if form.prefers_float16:
+        with np.errstate(over="ignore"):
+            halves = scales.astype(np.float16)
+        scales = halves if np.array_equal(halves, scales) else scales
+    return values, scales, packed(zero_points, bits, 8 // bits)

@@ -6,6 +6,8 @@ from qwright.kernels.blocks import BlockFormat
 from qwright.quantization.layers import Layer
 from qwright.targets import Kernel
 
+_LIKE_INT8_COLUMNS = BlockFormat(8, 256, True)
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -24,9 +26,9 @@ class Scheme:
         return self.kernel in (Kernel.DYNAMIC_INT8, Kernel.STATIC_INT8)
 
     @property
-    def steps(self) -> int:
-        """Between a weight's lowest and highest quantized values."""
-        return self.blocks.highest if self.blocks else 254
+    def noise(self) -> float:
+        """A weight's squared error, in proportion to that in any other scheme."""
+        return (self.blocks or _LIKE_INT8_COLUMNS).noise
 
     def wider(self) -> "Scheme":
         """Return it with twice the bits, up to 8."""

@@ -18,6 +18,7 @@ INTEGERS = ("int8", "int4", "int2")
 FORMATS = (*INTEGERS, *HALVES)
 _SPELLINGS = {"float16": "fp16", "bfloat16": "bf16"}
 BLOCK_SIZE = 32
+LONG_BLOCK = 64  # which a size goal may choose for a layer
 ACTIVATIONS = ("uint8", "int8", "uint16", "int16")
 RANGES = ("static", "dynamic")
 CALIBRATIONS = ("search", "minmax", "percentile")
@@ -29,9 +30,14 @@ class Probing(NamedTuple):
     samples: int
     multiply_adds: float  # in all
     tokens: int  # of a language model for which one whole sample is too much
+    text_multiply_adds: float  # for a language model's weights, whose losses vary much by token
 
 
-PROBING = {"low": Probing(0, 0, 0), "normal": Probing(8, 3e11, 32), "high": Probing(32, 3e12, 128)}
+PROBING = {
+    "low": Probing(0, 0, 0, 0),
+    "normal": Probing(8, 3e11, 32, 8e12),
+    "high": Probing(32, 3e12, 128, 4e13),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class Settings:
     accuracy_level: int | None = None
     mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
     decodes: bool = False  # what is no part of an encoder runs once for each token
+    has_size_goal: bool = False  # so bytes count for more than time
+    drops_notes: bool = False  # the exporter's, whose bytes are better spent on weights
+    spare_bytes: int = 0  # that those notes took
     allow: Sequence[str] = ()  # rules, as for `optimize`
     skip: Sequence[str] = ()
     latency_at: Mapping[str, int] = field(default_factory=dict)  # sizes of the inputs' dims
@@ -149,6 +158,16 @@ class Settings:
     def bits(self) -> int:
         """Of the narrowest weights."""
         return int((self.integer_format or "int16").removeprefix("int"))
+
+    @property
+    def chooses_block_sizes(self) -> bool:
+        return self.block_size is None and self.has_size_goal
+
+    @property
+    def may_use_6_bits(self) -> bool:
+        """They take two products, and so only a size goal is worth them."""
+        is_fast = self.target.has_fast_2_bit_kernel and self.accuracy_level in (None, 4)
+        return self.has_size_goal and is_fast and not (self.symmetric or self.half)
 
     @property
     def is_static_only(self) -> bool:

@@ -2,6 +2,7 @@
 
 from qwright.report.errors import InputError, NothingToDo, QwrightError, VerificationError
 from qwright.report.layers import LayerError, LayerReport, TensorHistogram
+from qwright.report.progress import Progress, progress
 from qwright.report.records import (
     BackendRun,
     Change,
@@ -33,7 +34,6 @@ from qwright.report.wording import (
     counted,
     listed,
     missing_extra,
-    progress,
     unknown_name,
 )
 
@@ -55,6 +55,7 @@ __all__ = [
     "OutputError",
     "PredictionError",
     "Problem",
+    "Progress",
     "QwrightError",
     "Report",
     "SearchReport",

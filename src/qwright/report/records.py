@@ -173,6 +173,7 @@ class Verification:
     backend: BackendRun | None = None  # where the figures come from, if not from the CPU
     on_cpu: "Verification | None" = None  # the check that came before the back end's
     task: TaskResult | None = None  # after a lossy change, and in `compare`
+    on_own_text: bool = False  # the generated inputs are text that the original wrote
 
 
 @dataclass

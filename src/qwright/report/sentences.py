@@ -50,6 +50,8 @@ def keep_option(pattern: str) -> str:
 def of_verification(record: Verification, *, is_cast: bool) -> Conclusion:
     samples = counted(record.samples, "sample")
     basis = f"on {samples} of {'your data' if record.inputs == 'data' else 'generated inputs'}"
+    if record.on_own_text:
+        basis = f"on {samples} of text that the original wrote"
     if record.status is Status.FAILED:
         return Conclusion("The result failed its check.", "bad")
     if record.status is Status.UNCHECKED:
@@ -62,7 +64,7 @@ def of_verification(record: Verification, *, is_cast: bool) -> Conclusion:
         converted = " in the original's types" * is_cast
         return Conclusion(f"Verified: {kept}{converted}, {basis}.", "good")
     same = " The outputs are identical." * all(error.identical for error in record.outputs)
-    if record.inputs != "data" and not same:
+    if record.inputs != "data" and not (same or record.on_own_text):
         return Conclusion(f"Measured {basis}, which are no evidence for real ones.", "plain")
     return Conclusion(f"Measured {basis}.{same}", "plain")
 

@@ -1,15 +1,11 @@
 """Small pieces that messages share."""
 
 import difflib
-import logging
 from collections.abc import Collection, Iterable
 
 from qwright.report.errors import InputError
 
 UNSETTLED = "cannot settle whether"  # in the note on samples that are too few
-
-progress = logging.getLogger("qwright.progress").info
-"""Say which step of long work has begun. The command line shows it beside a spinner."""
 
 
 def counted(count: int, noun: str) -> str:

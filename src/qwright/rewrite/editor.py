@@ -220,6 +220,11 @@ class Editor:
                 value.name, value.shape = self._names.fresh(f"{value.name}_{suffix}"), None
                 self.shapes.forget(value)
 
+    def rescale(self, value: ir.Value) -> None:
+        """Note that each channel of `value` is now divided by a factor."""
+        note_renaming(value)
+        value.name = self._names.fresh(f"{value.name}_smoothed")
+
     def set_output_apart(self, value: ir.Value) -> ir.Node:
         """Return an Identity of `value` that is the output in its place, once it is sorted."""
         node = value.producer()

@@ -48,6 +48,7 @@ class Data:
     name: str = "the data"  # in messages
     numbers: Sequence[int] = ()  # each sample's place among the user's, if these are only some
     stream: "Stream | None" = None  # which makes each feed a whole recording
+    is_own_text: bool = False  # the model wrote it
 
     def take(self, indices: Sequence[int]) -> "Data":
         numbers = [self.numbers[index] if self.numbers else index for index in indices]

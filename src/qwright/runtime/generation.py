@@ -86,6 +86,13 @@ class Generation:
         batch = len(next(iter(sample.values())))
         return self._with_tokens(sample, np.full((batch, 1), self.decoding.start))
 
+    def text_of(self, ids: Array) -> Feed:
+        """Return the text with these tokens, for a decoder without an encoder."""
+        text: Feed = {}
+        for length in range(1, ids.shape[1] + 1):
+            text = self._with_tokens(text, ids[:, :length])
+        return text
+
     def generate(self, client: "Client", prompt: Feed) -> tuple[Feed, Array]:
         """Return the text that the decoder has read when it stops, and all its new tokens."""
         decoding, text, length = self.decoding, prompt, prompt[self.ids].shape[1]
@@ -194,6 +201,14 @@ class _Steps:
             else:
                 array = given[..., start:stop]
             yield name, graph.typed(name, array)
+
+
+def can_generate(first: Interface, *, has_encoder: bool) -> bool:
+    """Return whether a graph takes a prompt of any length, in the form that `Generation` gives."""
+    reads_encoder = bool(first.signature.inputs_in(InputRole.ENCODER_STATE))
+    is_open = first.signature.inputs[first.ids].sizes[1] is None
+    has_flat_masks = all(len(first.signature.inputs[x].sizes) == 2 for x in first.signature.masks)
+    return reads_encoder == has_encoder and is_open and has_flat_masks
 
 
 def _nothing(graph: Interface, name: str, batch: int) -> Array:

@@ -11,12 +11,14 @@ from onnx import helper, numpy_helper
 
 from qwright.graph.cutting import Cut, Piece
 from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import proto_subgraphs
+from qwright.graph.walk import graphs_under, proto_subgraphs, values_of
 from qwright.kernels.formats import Array
 from qwright.runtime.portable import Portable, Taken
 from qwright.runtime.session import Feed
+from qwright.shapes import Shapes
+from qwright.shapes.facts import Kind
 
-__all__ = ["Nudge", "Part", "Taken", "needed_after"]
+__all__ = ["Nudge", "Part", "Taken", "cut_into_parts", "needed_after"]
 
 
 class Nudge(NamedTuple):
@@ -120,10 +122,27 @@ def _add_nudges(graph: onnx.GraphProto, nudges: Sequence[Nudge]) -> None:
                 graph.node.insert(index, new)
 
 
-def needed_after(parts: Sequence[Part], taps: Mapping[Part, Iterable[str]]) -> dict[Part, set[str]]:
+def cut_into_parts(
+    model: ir.Model,
+    scratch: Path,
+    watched: Collection[str],
+    extra_bytes: Mapping[str, int],
+    nudges: Collection[Nudge] = (),
+    skeleton: Skeleton | None = None,
+) -> list[Part]:
+    """Cut the model, or a `skeleton` with its names, which must be unique."""
+    shapes = Shapes(model)
+    values = (value for graph in graphs_under(model.graph) for value in values_of(graph))
+    others = {str(value.name) for value in values if shapes[value].kind is not Kind.TENSOR}
+    cut = Cut(skeleton or Skeleton.of(model), others, extra_bytes)
+    return [Part(piece, cut, list(dict.fromkeys(watched)), nudges, scratch) for piece in cut.pieces]
+
+
+def needed_after(
+    parts: Sequence[Part], taps: Mapping[Part, Iterable[str]], at_the_end: Iterable[str] = ()
+) -> dict[Part, set[str]]:
     """What to carry out of each part, for the parts after it to give their taps."""
-    needed: set[str] = set()
-    after = {}
+    needed, after = set(at_the_end), {}
     for part in reversed(parts):
         after[part] = needed
         needed = part.needs(needed, list(taps.get(part, ())))

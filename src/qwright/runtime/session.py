@@ -45,6 +45,10 @@ class RunError(Exception):
         super().__init__(brief(ValueError(text)))
 
 
+class LoadError(RunError):
+    """It would not load the model, whatever the inputs."""
+
+
 class Session:
     """With `optimized` off, the graph runs node by node as written, which shows what it means."""
 
@@ -66,7 +70,7 @@ class Session:
             providers = self._providers(options)
             self._session = ort.InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
-            raise RunError(error) from None
+            raise LoadError(error) from None
         outputs = self._session.get_outputs()
         self._names = [output.name for output in outputs]
         self._beyond_numpy = any(_BEYOND_NUMPY.match(output.type) for output in outputs)

@@ -104,6 +104,7 @@ CPU = Target(
     wants_node_units=True,
     weight_pair_limit=128,
     has_block_kernels=True,
+    has_fast_2_bit_kernel=True,
     has_attention_kernel=True,
     runs_any_shape=True,
     worth_an_opset=("fuse-layer-norm", "skip-padding", "skip-hidden-keys"),

@@ -25,6 +25,8 @@ class Target:
     weight_pair_limit: int | None = None
     # It runs MatMulNBits and GatherBlockQuantized. Without them, a blocked DQ gives the weight.
     has_block_kernels: bool = False
+    # Its 2-bit MatMulNBits is as fast as the 4-bit one, so the sum of both can give 6 bits.
+    has_fast_2_bit_kernel: bool = False
     block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
     # Of MatMulNBits: 4 lets it quantize its input to int8, a block at a time.
     accuracy_level: int = 4

@@ -98,6 +98,16 @@ class Bar:
                 floor = task.sqnr_floor_db if is_covered else _SQNR_FLOOR_DB
                 yield _sqnr(output, floor if floor and self.bits >= 8 else LOW_SQNR_DB, LOW_SQNR_DB)
 
+    def warnings(self, measured: Measurement) -> Iterator[str]:
+        """2 bits have a floor that asks little, so a result above it may still be of no use."""
+        if self.bits == 2 and isinstance(measured.task, Language) and measured.scores:
+            found = self._divergence(measured).error.value
+            if found > _KL_FLOORS[4]:
+                yield (
+                    f"With a KL divergence of {found:.2g} nats, this model will write much worse"
+                    " text than the original: 2 bits are too few for it. Try --to int4 --max-size."
+                )
+
     def unmeasured(self, measured: Measurement) -> str | None:
         """Return why the agreement that the user asks for has no figure, if it has none."""
         if self.min_agreement is None or measured.disagreement is not None:

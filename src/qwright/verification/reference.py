@@ -20,9 +20,10 @@ from qwright.report import InputError, Status, TaskResult, Verification, progres
 from qwright.runtime.data import Data
 from qwright.runtime.decoder import Decoder
 from qwright.runtime.generate import Generator, with_special_tokens
+from qwright.runtime.in_parts import InParts
 from qwright.runtime.interruption import interruptibly
 from qwright.runtime.isolation import IsolatedSession, may_trap
-from qwright.runtime.session import Feed, RunError, Session
+from qwright.runtime.session import Feed, LoadError, RunError, Session
 from qwright.runtime.signature import InputRole, Signature
 from qwright.shapes import Shapes
 from qwright.verification.bad_data import (
@@ -56,14 +57,17 @@ class Reference:
         choose_task: Callable[[Evidence], Task] | None = None,
         *,
         is_silenced: bool = False,
+        in_parts: InParts | None = None,
     ) -> None:
         """Run the model in `file`. Data that it cannot run is the user's to mend, and raises.
 
-        If it `is_silenced`, the file holds the model without its noise.
+        If it `is_silenced`, the file holds the model without its noise. `in_parts` runs it in place
+        of the file, unless it needs a process of its own.
         """
         self.file, self.signature = file, signature
         self.optimized = optimized = choose_task is not None
         self.on_data = data is not None
+        self.on_own_text = data is not None and data.is_own_text
         self.feeds: Sequence[Feed] = () if data is None else data.feeds
         self.loads = False
         self.unchecked: list[str] = []
@@ -84,6 +88,7 @@ class Reference:
         self._slowest = 0.0  # seconds
         shapes = functools.cache(lambda: Shapes(model))
         self._is_isolated = may_trap(model, shapes)
+        self._in_parts = None if self._is_isolated else in_parts
         if data is None:
             # A cache of random numbers magnifies a lossy change's error beyond any on real text.
             generator = Generator(model, signature, empty_cache=optimized and bool(self.decoder))
@@ -106,6 +111,14 @@ class Reference:
         return self.judge.names
 
     @property
+    def on_users_data(self) -> bool:
+        return self.on_data and not self.on_own_text
+
+    @property
+    def ran_in_parts(self) -> bool:
+        return self._in_parts is not None
+
+    @property
     def sample_bytes(self) -> int:
         """Of one sample's outputs, on average."""
         return self._spool.stat().st_size // len(self.feeds)
@@ -119,24 +132,32 @@ class Reference:
         progress("Running the original")
         kind = IsolatedSession if self._is_isolated else Session
         try:
-            session = kind(self.file, optimized=self.optimized)
+            session = self._in_parts or kind(self.file, optimized=self.optimized)
         except RunError as error:
-            self.unchecked = [f"ONNX Runtime cannot load the original here: {error}."]
-            self.feeds = ()
+            self._note_refusal(error)
             return None
         self.loads = True
         return session.run
 
+    def _note_refusal(self, error: RunError) -> None:
+        self.unchecked = [f"ONNX Runtime cannot load the original here: {error}."]
+        self.feeds, self.loads = (), False
+
     def _record_data(self, data: Data) -> None:
         if (run := self._load()) is None:
             return
+        found = self._in_parts.run_all(data.feeds) if self._in_parts else map(run, data.feeds)
         with self._spool.open("wb") as spool:
             for number, feed in zip(data.numbers or itertools.count(), data.feeds, strict=False):
                 try:
-                    self._keep(run, feed, spool)
+                    self._keep(run, feed, spool, found)
+                except LoadError as error:
+                    self._note_refusal(error)
+                    return
                 except RunError as error:
+                    sample = "a sample" if self._in_parts else f"sample {number}"
                     raise InputError(
-                        f"The original model fails on sample {number} of the data: {error}."
+                        f"The original model fails on {sample} of the data: {error}."
                         " Check that the data is what the model expects."
                     ) from error
 
@@ -153,6 +174,9 @@ class Reference:
                     for feed in candidates:
                         try:
                             self._keep(functools.partial(limits.run, run), feed, spool)
+                        except LoadError as error:
+                            self._note_refusal(error)
+                            return
                         except RunError as error:
                             errors.append(str(error))
                         else:
@@ -165,9 +189,12 @@ class Reference:
             cause = f": {errors[0]}" if errors else ""
             self.unchecked = [f"The original fails on generated inputs{cause}. Give --data."]
 
-    def _keep(self, run: Run, feed: Feed, spool: BinaryIO) -> None:
+    def _keep(
+        self, run: Run, feed: Feed, spool: BinaryIO, found: Iterator[dict[str, Any]] | None = None
+    ) -> None:
+        """Store the outputs on a feed: the next that are `found`, or else those of a run."""
         start = time.perf_counter()
-        outputs, is_first = run(feed), spool.tell() == 0
+        outputs, is_first = run(feed) if found is None else next(found), spool.tell() == 0
         self._slowest = max(self._slowest, time.perf_counter() - start)
         if self.decoder is not None and self.causal is None:
             self.causal = is_causal(self.decoder, run, feed, outputs[self.decoder.logits])
@@ -271,12 +298,13 @@ class Reference:
             else:
                 errors.append(error)
         status = Status.UNCHECKED if not errors else Status.PARTIAL if unchecked else complete
-        inputs = "data" if self.on_data else "generated"
+        inputs = "data" if self.on_users_data else "generated"
         record = Verification(status, None, inputs, len(self.feeds), errors, unchecked)
+        record.on_own_text = self.on_own_text
         if self.optimized and measured.outputs:
             record.task = self._task_result(measured)
         if self.decoder and isinstance(task := measured.task, Language) and measured.scores:
-            with_perplexity = self.on_data and bool(self.causal)
+            with_perplexity = self.on_users_data and bool(self.causal)
             record.language = task.predictions(measured.scores, with_perplexity=with_perplexity)
         return record
 

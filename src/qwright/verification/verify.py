@@ -201,6 +201,7 @@ class Verifier:
         for requirement in requirements:
             self._hold_to(requirement, verdict)
         if self.reference.on_data:
+            verdict.warnings += bar.warnings(measured)
             verdict.notes[:0] = itertools.islice(filter(None, map(_doubt, requirements)), 1)
             if measured.task.outputs and measured.disagreement is None:
                 verdict.warnings.append(

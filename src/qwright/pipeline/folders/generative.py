@@ -10,12 +10,12 @@ from typing import Any
 
 from qwright.graph.bundle import Bundle, stem_of
 from qwright.runtime.decoding import Decoding
-from qwright.runtime.generation import Client, Generation, Interface, Run
+from qwright.runtime.generation import Client, Generation, Interface, Run, can_generate
 from qwright.runtime.holding_back import spread
 from qwright.runtime.readers.options import find_beside, read_config, read_json
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed, Session
-from qwright.runtime.signature import InputRole, Signature
+from qwright.runtime.signature import Signature
 
 # By optimum's names: the graph for the prompt, and that for each later token.
 _DECODERS = (
@@ -72,11 +72,7 @@ def routes_of(bundle: Bundle) -> list[Route]:
 
 def _can_generate(first: Interface, later: Interface, *, has_encoder: bool) -> bool:
     """Without an encoder or a cache, a model may as well be a masked language model."""
-    reads_encoder = bool(first.signature.inputs_in(InputRole.ENCODER_STATE))
-    is_open = first.signature.inputs[first.ids].sizes[1] is None
-    has_flat_masks = all(len(first.signature.inputs[x].sizes) == 2 for x in first.signature.masks)
-    is_decoder = has_encoder or bool(later.cache)
-    return reads_encoder == has_encoder and is_open and has_flat_masks and is_decoder
+    return can_generate(first, has_encoder=has_encoder) and (has_encoder or bool(later.cache))
 
 
 def generation_config(decoder: Path) -> dict[str, Any]:

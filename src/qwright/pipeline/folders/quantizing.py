@@ -16,11 +16,13 @@ from qwright.pipeline.folders.texts import Texts
 from qwright.pipeline.folders.verbs import convert_each, feeds_for_each
 from qwright.pipeline.job import OutputLike, start
 from qwright.pipeline.latency_sizes import Sizes, sizes_by_graph
+from qwright.pipeline.own_text import Author
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide
 from qwright.pipeline.searching import missed
 from qwright.pipeline.summary import summary_of
+from qwright.pipeline.timing import TOO_BIG_TO_TIME
 from qwright.pipeline.trials import Outcome
 from qwright.pipeline.workload import set_sizes
 from qwright.quantization.calibration.cache import StatisticsCache
@@ -153,7 +155,9 @@ class _Whole:
         job, joined, most = self._job, self._texts.job, self._request.goal.max_bytes
         # Several files may each store a weight that the joined model has once.
         request = _share(self._request, job, joined.summary().bytes)
-        planner = Planner(joined, fitted, request, outlives_scratch=False)
+        route = self._routes[0]
+        author = Author(route.generation, job.original(route.first), job.original(route.later))
+        planner = Planner(joined, fitted, request, author, outlives_scratch=False)
         recorded = self.recorded(fitted) if request.settings.half else {}
         for _ in range(_TRIES_TO_FIT):
             self._found = outcome, _ = planner.search(request.goal)
@@ -210,6 +214,8 @@ class _Whole:
         report.notes = list(dict.fromkeys([*verdict.notes, *report.notes]))
         if failure := missed(request.goal, outcome, report.after.bytes):
             verdict.record.status, verdict.record.failure = Status.FAILED, failure
-        if request.verify and is_timed and verdict.record.failure is None:
+        if self._texts.is_too_big:
+            report.notes += [TOO_BIG_TO_TIME] * request.verify
+        elif request.verify and is_timed and verdict.record.failure is None:
             self._texts.time(report, self._routes[0], job.result)
         return report

@@ -18,7 +18,7 @@ from qwright.pipeline.folders.generative import Route, loader
 from qwright.pipeline.job import Job
 from qwright.pipeline.timing import time_both
 from qwright.pipeline.workload import workload_of
-from qwright.report import Example, InputError, Report, TaskResult, counted, progress
+from qwright.report import Example, InputError, Progress, Report, TaskResult, counted, progress
 from qwright.rewrite.driver import rewrite
 from qwright.rewrite.rules import select
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data
@@ -71,12 +71,14 @@ class Texts:
 
     def continued(self, prompts: Data, most: int | None = None) -> Data:
         """Let the original generate. If only the `most` are wanted, they are to calibrate on."""
-        generation, client = self.route.generation, self.route.client(self.load_original)
         prompts = prompts.take(spread(len(prompts.feeds), most or len(prompts.feeds)))
+        if self.is_too_big:
+            return prompts
+        generation, client = self.route.generation, self.route.client(self.load_original)
+        step = Progress("Generating text", len(prompts.feeds))
 
         def texts() -> Iterator[Feed]:
             for index, prompt in enumerate(prompts.feeds):
-                progress(f"Generating text {index + 1:,} of {len(prompts.feeds):,}")
                 if most and prompt[generation.ids].shape[1] >= _LONG_PROMPT:
                     yield prompt
                     continue
@@ -85,7 +87,12 @@ class Texts:
                 self._generated[digest_of_feed(text := self._known(text))] = tokens
                 yield text
 
-        return replace(prompts, feeds=Spool(texts()))
+        return replace(prompts, feeds=Spool(step.counting(texts())))
+
+    @property
+    def is_too_big(self) -> bool:
+        """Whether the original is never loaded whole. Its prompts are then the texts."""
+        return self.job.is_big and self.route.encoder is None
 
     @property
     def load_original(self) -> Callable[[str], Run]:

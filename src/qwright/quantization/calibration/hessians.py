@@ -121,6 +121,12 @@ class Hessian:
         return bool(_STEADY * self.energy < self.total.astype(float) @ self.mean)
 
     @np.errstate(over="ignore", invalid="ignore")
+    def diagonal(self, *, centred: bool) -> Array:
+        """Return each channel's energy."""
+        energy = np.concatenate([np.diagonal(block.numpy()).copy() for block in self.blocks])
+        return np.asarray(energy - self.total * self.mean if centred else energy)
+
+    @np.errstate(over="ignore", invalid="ignore")
     def read(self, factors: Array | None, *, centred: bool) -> list[Array]:
         """Return the blocks for rows that are divided by `factors`, after any centring."""
         found, start = [], 0

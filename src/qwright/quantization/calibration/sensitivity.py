@@ -17,13 +17,12 @@ from qwright.graph.names import Names
 from qwright.graph.skeleton import Skeleton
 from qwright.kernels.formats import FLOAT32, Array
 from qwright.quantization.calibration.observers import Calibration
-from qwright.quantization.calibration.sequential import cut_into_parts
 from qwright.quantization.rows import Rows
 from qwright.quantization.settings import PROBING
 from qwright.quantization.workers import on_this_machine, parallel_map
-from qwright.report import progress
+from qwright.report import Progress
 from qwright.runtime.holding_back import spread
-from qwright.runtime.parts import Nudge, Part, Taken, needed_after
+from qwright.runtime.parts import Nudge, Part, Taken, cut_into_parts, needed_after
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
 from qwright.verification.judge import Comparison, Judge
@@ -61,11 +60,16 @@ class Probe:
 
 
 def measure_sensitivity(
-    calibration: Calibration, probes: Mapping[Key, Probe], effort: str, multiply_adds: float
+    calibration: Calibration,
+    probes: Mapping[Key, Probe],
+    effort: str,
+    multiply_adds: float,
+    feeds: Sequence[Feed] = (),
 ) -> dict[Key, float]:
     """Return the loss under as many probes as the effort allows. Empty if no output shows any.
 
-    `multiply_adds` is the work of running one sample.
+    `multiply_adds` is the work of running one sample. It limits their number, unless the `feeds`
+    are given.
     """
     model, judge = calibration.model, calibration.samples.judge
     if effort == "low" or not (probes and judge.loss_outputs and calibration.samples.feeds):
@@ -74,7 +78,8 @@ def measure_sensitivity(
     count = max(_FEWEST_PROBES, int(PROBING[effort].multiply_adds / overhead))
     keys = list(probes)
     chosen = {keys[index]: probes[keys[index]] for index in spread(len(keys), count)}
-    feeds = calibration.samples.for_probing(model, effort, len(chosen) * (overhead + multiply_adds))
+    work = len(chosen) * (overhead + multiply_adds)
+    feeds = feeds or calibration.samples.for_probing(model, effort, work)
     task = digest_of_bytes(pickle.dumps((judge.task, judge.parts)))
     key = "losses", [probe.name for probe in chosen.values()], effort, len(feeds), task
     (losses,) = calibration.cache.tensors(
@@ -97,10 +102,13 @@ def _losses(calibration: Calibration, probes: Sequence[Probe], feeds: Sequence[F
     needed = needed_after(parts, {**taps, parts[-1]: [*taps[parts[-1]], *judge.loss_outputs]})
     comparisons: dict[Probe, list[Comparison]] = defaultdict(list)
     runs = [_Run(judge, feed, feed, comparisons) for feed in feeds]
-    for number, part in enumerate(parts, 1):
-        progress(f"Measuring sensitivities in part {number:,} of {len(parts):,}")
+    running = itertools.accumulate(len(starting[part]) for part in parts)
+    work = {part: count * part.nbytes for part, count in zip(parts, running, strict=True)}
+    step = Progress("Measuring sensitivities", len(runs) * sum(work.values()))
+    for part in parts:
         for run in runs:
             run.advance(part, needed[part] | {*judge.loss_outputs}, taps[part], [*starting[part]])
+            step.advance(work[part])
         part.release()
     losses = {probe: judge.measurement(own).loss() for probe, own in comparisons.items()}
     return np.array([losses.get(probe, np.nan) for probe in probes])

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -10,22 +10,18 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.cutting import Cut
 from qwright.graph.names import Names
 from qwright.graph.operators import operator
-from qwright.graph.skeleton import Skeleton
-from qwright.graph.walk import graphs_under, subgraphs, values_of
+from qwright.graph.walk import subgraphs
 from qwright.kernels.formats import Array
 from qwright.quantization.samples import Samples
 from qwright.quantization.workers import parallel_map
-from qwright.report import progress
-from qwright.runtime.parts import Nudge, Part, needed_after
+from qwright.report import Progress
+from qwright.runtime.parts import Part, cut_into_parts, needed_after
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed
 from qwright.runtime.signature import Signature
 from qwright.runtime.taps import TAPPED_BODIES
-from qwright.shapes import Shapes
-from qwright.shapes.facts import Kind
 
 # Fixed, so that sums are taken in one order however many workers there are.
 _SAMPLES_PER_JOB = 4
@@ -76,22 +72,6 @@ def observable_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from observable_nodes(body)
 
 
-def cut_into_parts(
-    model: ir.Model,
-    scratch: Path,
-    watched: Collection[str],
-    extra_bytes: Mapping[str, int],
-    nudges: Collection[Nudge] = (),
-    skeleton: Skeleton | None = None,
-) -> list[Part]:
-    """Cut the model, or a `skeleton` with its names, which must be unique."""
-    shapes = Shapes(model)
-    values = (value for graph in graphs_under(model.graph) for value in values_of(graph))
-    others = {str(value.name) for value in values if shapes[value].kind is not Kind.TENSOR}
-    cut = Cut(skeleton or Skeleton.of(model), others, extra_bytes)
-    return [Part(piece, cut, list(dict.fromkeys(watched)), nudges, scratch) for piece in cut.pieces]
-
-
 def run_sequentially(
     model: ir.Model,
     observers: Sequence[Observer[Any]],
@@ -119,10 +99,11 @@ def run_sequentially(
         watching[home.get(observer.at, parts[0])].append(observer)
     needed = needed_after(parts, {p: [each.tensor for each in watching[p]] for p in parts})
     states, signature = samples.feeds, samples.judge.signature
-    for number, part in enumerate(parts, 1):
+    step = Progress("Observing the layers", len(states) * sum(part.nbytes for part in parts))
+    for part in parts:
         watch = _Watch(watching[part], signature, {*needed[part], *signature.masks})
         found: dict[Observer[Any], Any] = {}
-        states = Spool(_advance(part, watch, states, found, f"part {number:,} of {len(parts):,}"))
+        states = Spool(step.counting(_advance(part, watch, states, found), part.nbytes))
         part.release()
         while found:
             yield found.popitem()
@@ -136,10 +117,10 @@ class _Watch:
 
 
 def _advance(
-    part: Part, watch: _Watch, states: Sequence[Feed], found: dict[Observer[Any], Any], place: str
+    part: Part, watch: _Watch, states: Sequence[Feed], found: dict[Observer[Any], Any]
 ) -> Iterator[Feed]:
     """Yield each sample's next state, and merge what the observers see into `found`."""
-    firsts, done = range(0, len(states), _SAMPLES_PER_JOB), 0
+    firsts = range(0, len(states), _SAMPLES_PER_JOB)
     jobs = ((first, states[first : first + _SAMPLES_PER_JOB]) for first in firsts)
     for following, seen in parallel_map(_observe, jobs, part, watch, nbytes=part.nbytes):
         for observer in watch.observers:
@@ -147,8 +128,6 @@ def _advance(
                 found[observer].merge(seen.pop(0))
             else:
                 found[observer] = seen.pop(0)
-        done += len(following)
-        progress(f"Observing {place}, sample {done:,} of {len(states):,}")
         yield from following
 
 

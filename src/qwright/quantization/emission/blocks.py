@@ -1,6 +1,6 @@
 """Blocked weights as contrib operators or, for a target that has none, behind a blocked DQ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,10 +29,13 @@ class Blocks:
         edit, node, layer, form = self._edit, choice.node, choice.layer, _format_of(choice)
         if edit.target.has_block_kernels:
             inner_size, columns = layer.matrix.shape
-            options = {"K": inner_size, "N": columns, "bits": form.bits, "block_size": form.size}
+            options = {"K": inner_size, "N": columns, "block_size": form.size}
             options["accuracy_level"] = self._accuracy_level(layer)
-            inputs = rows, *self._packed(choice)
-            product = edit.op(node, "MatMulNBits", *inputs, domain=MICROSOFT, **options)
+            terms = [
+                edit.op(node, "MatMulNBits", rows, *inputs, domain=MICROSOFT, bits=bits, **options)
+                for bits, inputs in self._planes(choice)
+            ]
+            product = self._sum(node, terms)
         else:
             matrix = edit.op(node, DQ, *self._standard(choice, 1), axis=0, block_size=form.size)
             product = edit.op(node, "MatMul", rows, matrix)
@@ -50,13 +53,20 @@ class Blocks:
             # ONNX Runtime fuses a MatMul of two DQs as if this one had a single scale.
             is_multiplied = any(x.op_type == "MatMul" for x in node.outputs[0].consumers())
             return edit.op(node, "Max", rows, rows) if is_multiplied else rows
-        (values, *parameters), width = self._packed(choice), choice.layer.inner_size
+        planes = self._planes(choice)
+        return self._sum(node, [self._rows_of(choice, indices, *plane) for plane in planes])
+
+    def _rows_of(
+        self, choice: Choice, indices: ir.Value, bits: int, plane: Sequence[ir.Value]
+    ) -> ir.Value:
+        edit, node, form = self._edit, choice.node, _format_of(choice)
+        (values, *parameters), width = plane, choice.layer.inner_size
         table = self._op(node, "Reshape", values, (0, -1))
-        has_odd_nibble = form.bits == 4 and not form.symmetric and -(-width // form.size) % 2
+        has_odd_nibble = bits == 4 and not form.symmetric and -(-width // form.size) % 2
         if is_padded := has_odd_nibble and edit.target.wants_whole_zero_point_bytes:
             table = self._op(node, "Pad", table, (0, 0, 0, form.size // 2))
             parameters[0] = self._op(node, "Pad", parameters[0], (0, 0, 0, 1))
-        options = {"bits": form.bits, "block_size": form.size, "gather_axis": 0, "quantize_axis": 1}
+        options = {"bits": bits, "block_size": form.size, "gather_axis": 0, "quantize_axis": 1}
         inputs = table, indices, *parameters
         rows = edit.op(node, "GatherBlockQuantized", *inputs, domain=MICROSOFT, **options)
         return self._first(node, rows, width) if width % form.size or is_padded else rows
@@ -64,7 +74,7 @@ class Blocks:
     def expanded(self, choice: Choice) -> ir.Value:
         """Return the float weight, from operators that runtimes fold as they load."""
         edit, node, form, matrix = self._edit, choice.node, _format_of(choice), choice.layer.matrix
-        (values, scales, *zero_points), (inner_size, _) = self._packed(choice), matrix.shape
+        ((_, (values, scales, *zero_points)),), (inner_size, _) = self._planes(choice), matrix.shape
         blocks = -(-inner_size // form.size)
         values = self._op(node, "Reshape", self._unpacked(node, values, form), (0, blocks, -1))
         if zero_points:
@@ -111,11 +121,35 @@ class Blocks:
         is_misread = is_half and layer.node.graph is not layer.stored.graph
         return 0 if is_misread else settings.target.accuracy_level
 
-    def _packed(self, choice: Choice) -> list[ir.Value]:
+    def _sum(self, node: ir.Node, terms: Sequence[ir.Value]) -> ir.Value:
+        return self._edit.op(node, "Add", *terms) if len(terms) > 1 else terms[0]
+
+    def _planes(self, choice: Choice) -> list[tuple[int, list[ir.Value]]]:
+        """Return the bits of each plane, with its values, its scales and any zero points."""
         weight = self._emitter.weights[choice.layer]
-        assert weight.zero_points is not None
-        tensors = tuple(map(alias, (weight.values, weight.scales, weight.zero_points)))
-        return self._emitter.once(weight, lambda: self._constants(choice, tensors))
+        return self._emitter.once(weight, lambda: self._stored_planes(choice, weight))
+
+    def _stored_planes(
+        self, choice: Choice, weight: QuantizedWeight
+    ) -> list[tuple[int, list[ir.Value]]]:
+        """The planes share their stored scales. Runtimes fold the Cast and the Mul as they load."""
+        edit, emitter, layer, form = self._edit, self._emitter, choice.layer, _format_of(choice)
+        scales, found = emitter.stored(layer, alias(weight.scales), "scales"), []
+        below = form.bits
+        for bits, plane in zip(form.planes, weight.planes(), strict=True):
+            assert plane.zero_points is not None
+            inputs = [emitter.stored(layer, alias(plane.values), f"int{bits}")]
+            if not form.symmetric:
+                inputs.append(emitter.stored(layer, alias(plane.zero_points), "zero_points"))
+            found.append((bits, inputs))
+        reader = _first_reader(scales)
+        scales = emitter.cast(reader, scales, weight.scales.dtype, layer.matrix.dtype)
+        for bits, inputs in found:
+            below -= bits
+            if below:
+                factor = edit.constant(reader, np.float32(1 << below), "plane_factor")
+            inputs.insert(1, edit.op(reader, "Mul", scales, factor) if below else scales)
+        return found
 
     def _standard(self, choice: Choice, column_axis: int) -> list[ir.Value]:
         """Return the inputs of a blocked DQ. Runtimes fold each Cast and Transpose as they load."""
@@ -146,6 +180,12 @@ class Blocks:
         return [
             self._emitter.stored(choice.layer, *x) for x in zip(tensors, suffixes, strict=False)
         ]
+
+
+def _first_reader(stored: ir.Value) -> ir.Node:
+    """Return the node before which all of a constant's readers can see what is made of it."""
+    assert stored.graph is not None
+    return next(node for node in stored.graph if node.op_type != "Constant")
 
 
 def _format_of(choice: Choice) -> BlockFormat:

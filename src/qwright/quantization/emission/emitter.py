@@ -13,6 +13,7 @@ from qwright.graph.weights import deferred
 from qwright.kernels.formats import Array
 from qwright.kernels.params import QuantParams
 from qwright.quantization.emission.blocks import Blocks
+from qwright.quantization.emission.folding import fold_smoothing
 from qwright.quantization.emission.per_channel import PerChannel
 from qwright.quantization.layers import Layer
 from qwright.quantization.plan import Choice, Plan
@@ -30,7 +31,8 @@ class Emitter:
     def __init__(
         self, edit: Editor, weights: Mapping[Layer, QuantizedWeight], settings: Settings
     ) -> None:
-        self.edit, self.weights, self._made = edit, weights, dict[Hashable, Any]()
+        self.edit, self.weights, self._made = edit, dict(weights), dict[Hashable, Any]()
+        self._folded: set[ir.Node] = set()  # the nodes whose input comes smoothed
         # The float weight may be gone by then, if another node has taken it quantized.
         self._homes = {layer.stored: layer.stored.graph for layer in weights}
         self.int8, self.blocks = PerChannel(self), Blocks(self, settings)
@@ -38,6 +40,7 @@ class Emitter:
     def emit(self, plan: Plan, outputs: Mapping[ir.Node, QuantParams]) -> None:
         """Convert the plan's layers, and put a Q and a DQ after each node in `outputs`."""
         edit, with_kernel = self.edit, defaultdict[ir.Node, list[Choice]](list)
+        self._folded = fold_smoothing(plan, self.weights, edit)
         for choice in plan.choices:
             if choice.refusal is None and choice.scheme.kernel is not Kernel.FLOAT:
                 with_kernel[choice.node].append(choice)
@@ -94,7 +97,7 @@ class Emitter:
                 value = edit.op(
                     node, "Sub", value, self._vector(choice, choice.shift, dtype, "shift")
                 )
-            if choice.smoothing is not None:
+            if choice.smoothing is not None and node not in self._folded:
                 factors = self._vector(choice, 1 / choice.smoothing, dtype, "smoothing")
                 value = edit.op(node, "Mul", value, factors)
             return value

@@ -85,7 +85,7 @@ class Durations:
         time = passes * (costs.node + inputs * costs.elementwise) / readers
         time += output_pass * (choice.shift is not None)
         if blocks is not None:
-            return time + work.in_blocks(costs, blocks.bits, blocks.size)
+            return time + sum(work.in_blocks(costs, bits, blocks.size) for bits in blocks.planes)
         quantizing = costs.quantize + costs.find_range * (kernel is Kernel.DYNAMIC_INT8)
         time += inputs * quantizing / readers
         has_bias = layer.bias is not None or _is_added_to(layer)

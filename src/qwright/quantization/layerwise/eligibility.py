@@ -10,16 +10,17 @@ import onnx_ir as ir
 from qwright.graph.constants import is_overridable
 from qwright.graph.operators import DQ, operand, operator, producer
 from qwright.graph.weights import chunks
+from qwright.kernels.blocks import BlockFormat
 from qwright.quantization.calibration.sequential import observable_nodes
 from qwright.quantization.layers import Layer
-from qwright.quantization.layerwise.norms import smoothing_after_norm
 from qwright.quantization.leftovers import OVERRIDABLE, readers_of
+from qwright.quantization.norms import smoothing_after_norm
 from qwright.quantization.operators import FLOAT_TYPES, find_layers
 from qwright.quantization.operators.spec import Product
 from qwright.quantization.plan import KEPT, Choice, Plan
 from qwright.quantization.rows import Rows
 from qwright.quantization.schemes import DYNAMIC_INT8, INT8_WEIGHT, STATIC_INT8, Scheme
-from qwright.quantization.settings import Settings
+from qwright.quantization.settings import LONG_BLOCK, Settings
 from qwright.targets import Kernel
 
 NEEDS_DATA = "its integer kernel needs ranges measured on samples (--data), so it computes in float"
@@ -28,6 +29,7 @@ NO_KERNEL = "the target has no integer kernel for it that pays, so it computes i
 _DYNAMIC_IS_SLOWER = "with dynamic ranges it would be slower, so it computes in float"
 # Each column also stores a scale, which fewer rows than these do not repay.
 _LEAST_TABLE_WIDTH, _LEAST_INNER_SIZE = 8, 2
+_SCALES_WORTH_A_CAST = 1024
 _TABLES = (Kernel.INT8_TABLE, Kernel.BLOCKED_TABLE)
 
 
@@ -97,9 +99,19 @@ def _blocked_scheme(
         return Scheme.of(Kernel.INT8_TABLE) if Kernel.INT8_TABLE in kernels else INT8_WEIGHT
     for kernel in (Kernel.BLOCKED, Kernel.BLOCKED_TABLE):
         if kernel in kernels:
-            return Scheme.of(kernel, form)
+            return Scheme.of(kernel, _narrowest(layer, form, settings))
     gains = form.bits < 8 and layer.inner_size > 2 * form.size
-    return Scheme.of(Kernel.FLOAT, form) if gains or layer.stored in in_blocks else INT8_WEIGHT
+    is_blocked = gains or layer.stored in in_blocks
+    return Scheme.of(Kernel.FLOAT, _narrowest(layer, form, settings)) if is_blocked else INT8_WEIGHT
+
+
+def _narrowest(layer: Layer, form: BlockFormat, settings: Settings) -> BlockFormat:
+    """Return the format with the fewest bytes. The layers that share a weight get the same."""
+    if settings.chooses_block_sizes and not layer.inner_size % LONG_BLOCK:
+        form = replace(form, size=LONG_BLOCK)
+    is_float32 = layer.matrix.dtype == ir.DataType.FLOAT and not settings.half
+    pays = layer.size // form.size >= _SCALES_WORTH_A_CAST
+    return replace(form, prefers_float16=is_float32 and pays and settings.target.has_block_kernels)
 
 
 def _refusal(layer: Layer, settings: Settings) -> str | None:

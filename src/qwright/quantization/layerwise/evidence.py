@@ -108,14 +108,15 @@ class Evidence:
         if self.calibration is None:
             return
         choices = [choice for layer, choice in self._choices.items() if layer not in self.inputs]
-        choices = [choice for choice in choices if choice.smoothing is None]
+        choices = [c for c in choices if c.smoothing is None or c.scheme.kernel is Kernel.BLOCKED]
         weights = rounder.round(choices)
         probes = {choice.layer: weight_probe(choice, weights[choice.layer]) for choice in choices}
-        # Every token meets all of a weight's error, so few samples do.
-        few = self.calibration.samples.spread(PROBING[effort].samples // 4)
-        losses = measure_sensitivity(
-            replace(self.calibration, samples=few), probes, effort, self._work
-        )
+        model, samples = self.calibration.model, self.calibration.samples
+        each_token = len(probes) * sum(x.size for x in self._choices if x.weight.rows)
+        passages = samples.passages(model, effort, each_token)
+        # Every position meets all of a weight's error, so few samples do.
+        few = replace(self.calibration, samples=samples.spread(PROBING[effort].samples // 4))
+        losses = measure_sensitivity(few, probes, effort, self._work, passages)
         for layer, loss in losses.items():
             self.weight_loss[layer.weight_key] = self.weight_loss.get(layer.weight_key, 0) + loss
 

@@ -16,6 +16,7 @@ from qwright.quantization.emission.emitter import Emitter
 from qwright.quantization.emission.shielding import shield
 from qwright.quantization.layers import Layer
 from qwright.quantization.layerwise import convolutions
+from qwright.quantization.layerwise.channel_scales import with_channel_scales
 from qwright.quantization.layerwise.durations import Durations
 from qwright.quantization.layerwise.eligibility import NEEDS_DATA, UNOBSERVED, first_plan
 from qwright.quantization.layerwise.evidence import Evidence
@@ -46,6 +47,8 @@ from qwright.targets import Kernel
 WITHOUT_DATA, FLOAT_ARITHMETIC = "the plan without data", "int8 weights with float arithmetic"
 _SLACK = 0.06  # what accuracy may cost int8, as a share of the fastest plan's time
 _GROWTH = 0.04  # what it may cost blocked weights, as a share of their bytes
+_SPENT = 0.96  # of what cheaper scales save. The rest pays for Casts and AWQ's factors.
+_SPARE = 0.75  # of the exporter's notes. Those of the layers' own nodes would have gone anyway.
 _LEAST_GAIN = 0.002  # of all the loss. A step that removes less is not worth anything.
 _LARGE_GAIN = 0.25  # a step that removes this much may take the slack a second time
 _TOLERABLE = 0.03  # 15 dB. Without data nothing repairs a plan, so it aims under this loss.
@@ -68,7 +71,7 @@ class Layerwise:
         self._cache = calibration.cache if calibration else cache
         self._evidence = evidence = Evidence(plan, settings, calibration)
         self._rounder = Rounder(settings, self._cache, evidence.hessians)
-        plan = convolutions.with_ranges(plan, evidence)
+        plan = with_channel_scales(convolutions.with_ranges(plan, evidence), evidence.hessians)
         sizes = Sizes.planned(model, samples, settings.latency_at)
         self._durations = Durations(plan, model, sizes, evidence, settings)
         self._must_pay = must_pay(self._durations, settings)
@@ -109,12 +112,11 @@ class Layerwise:
         evidence, plan = self._evidence, self.plan
         quantized = Budget("size", least_gain=_LEAST_GAIN, allows=lambda x: not x.is_float)
         if self._settings.blocks:
-            suspects = likely_sensitive(plan)
-            wider = [
-                replace(c, scheme=c.scheme.wider()) for c in plan.choices if c.layer in suspects
-            ]
-            needed = plan.with_choices(wider).quantized_bytes() - plan.quantized_bytes()
-            room = max(needed, _GROWTH * plan.quantized_bytes())
+            room = _room_to_grow(plan)
+            if evidence.is_measured:  # what cheaper scales save buys accuracy
+                plain = _with_plain_scales(plan, self._settings.blocks.size)
+                saved = plain.quantized_bytes() - plan.quantized_bytes()
+                room = _room_to_grow(plain) + _SPENT * saved + _SPARE * self._settings.spare_bytes
             enough = 0 if evidence.is_measured else _TOLERABLE
             # Under --max-size the search spends all that there is.
             return [] if goal.max_bytes else [replace(quantized, nbytes=room, enough=enough)]
@@ -243,6 +245,21 @@ class Layerwise:
                 for u, own in integer.items()
             }
         return {n: {u: prices.offer(x) for u, x in own.items()} for n, own in plans.items() if own}
+
+
+def _room_to_grow(plan: Plan) -> float:
+    """Return the bytes that it takes to widen the layers that are sensitive in most models."""
+    suspects = likely_sensitive(plan)
+    wider = [replace(c, scheme=c.scheme.wider()) for c in plan.choices if c.layer in suspects]
+    needed = plan.with_choices(wider).quantized_bytes() - plan.quantized_bytes()
+    return max(needed, _GROWTH * plan.quantized_bytes())
+
+
+def _with_plain_scales(plan: Plan, block_size: int) -> Plan:
+    """Return a plan with blocks of one size, and scales of the layers' own type."""
+    return plan.with_choices(
+        choice.with_blocks(size=block_size, prefers_float16=False) for choice in plan.converted()
+    )
 
 
 def _cost_of_smoothing(offers: Sequence[Offer]) -> float:

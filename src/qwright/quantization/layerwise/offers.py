@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from qwright.quantization.calibration.candidates import Candidate
 from qwright.quantization.layerwise.eligibility import UNOBSERVED, kernels_for
 from qwright.quantization.layerwise.evidence import Evidence
@@ -13,6 +15,8 @@ from qwright.quantization.settings import Settings
 from qwright.targets import Kernel
 
 Group = Sequence[Choice]  # for layers that change together
+
+_FAST_2_BIT_BLOCKS = (32, 64, 128)
 
 
 def groups_of(plan: Plan) -> Iterator[Group]:
@@ -43,15 +47,34 @@ def groups_of(plan: Plan) -> Iterator[Group]:
 
 def options_for(group: Group, evidence: Evidence, settings: Settings) -> list[Group]:
     """Return every way to run a group. The last is float."""
-    options = [[centred(choice, evidence) for choice in group]]
+    options: list[Group] = [[centred(choice, evidence) for choice in group]]
     if evidence.candidates or (settings.has_data and not settings.blocks):
         options = list(_fitted(group, evidence, settings))
-    while any(choice.scheme.wider() != choice.scheme for choice in options[-1]):
-        options.append([replace(choice, scheme=choice.scheme.wider()) for choice in options[-1]])
+    options += _finer(options[-1], settings)
     if any(choice.is_integer_product for choice in options[0]):
         options += _in_8_bit_blocks(options[0], evidence, settings)
         options.append(with_float_arithmetic(options[0]))
     return [*options, [choice.in_float() for choice in group]]
+
+
+def _finer(group: Group, settings: Settings) -> Iterator[Group]:
+    """Yield the group in each format with less error: shorter blocks, or more bits."""
+    while any(choice.scheme.wider() != choice.scheme for choice in group):
+        forms = [form for choice in group if (form := choice.scheme.blocks)]
+        if settings.blocks and len(forms) == len(group):
+            if any(form.size > settings.blocks.size for form in forms):
+                yield [choice.with_blocks(size=settings.blocks.size) for choice in group]
+            if settings.may_use_6_bits and all(map(_may_have_6_bits, group)):
+                yield [choice.with_blocks(bits=6) for choice in group]
+        group = [replace(choice, scheme=choice.scheme.wider()) for choice in group]
+        yield group
+
+
+def _may_have_6_bits(choice: Choice) -> bool:
+    form, is_float32 = choice.scheme.blocks, choice.layer.matrix.dtype == ir.DataType.FLOAT
+    has_block_kernel = choice.scheme.kernel in (Kernel.BLOCKED, Kernel.BLOCKED_TABLE)
+    is_fast = form is not None and form.size in _FAST_2_BIT_BLOCKS and form.bits == 4
+    return is_fast and has_block_kernel and is_float32
 
 
 def may_use_8_bit_blocks(plan: Plan, settings: Settings) -> bool:

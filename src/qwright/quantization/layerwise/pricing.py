@@ -91,12 +91,12 @@ class Prices:
         return self._evidence.sensitivity[activation] * error / max(1, len(activation.readers))
 
     def _weight_loss(self, choice: Choice) -> float:
-        """Return a weight's loss: as measured in its first scheme, by the square of the step."""
+        """Return a weight's loss: as measured in its first scheme, by the schemes' noise."""
         layer, first = choice.layer, self._first[choice.layer]
         if layer in self._suspects and choice.scheme == first:
             return 1
         loss = self._evidence.weight_loss.get(layer.weight_key, self._usual)
-        return loss * (first.steps / choice.scheme.steps) ** 2 * (1 + choice.is_integer_product)
+        return loss * choice.scheme.noise / first.noise * (1 + choice.is_integer_product)
 
     def _time(self, choice: Choice) -> float:
         least = 0 if has_kernel([choice]) else self._least_in_float.get(choice.layer, 0)
