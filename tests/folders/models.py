@@ -92,9 +92,11 @@ def prompt_file(path, count=32):
 
 def greedy(folder, ids, most=6):
     """Generate with the two separate decoders, apart from all of qwright's code."""
-    states = run(folder / "encoder_model.onnx", {"input_ids": ids[None]})["last_hidden_state"]
+    states = run(folder / "encoder_model.onnx", {"input_ids": ids[None]}, optimized=True)[
+        "last_hidden_state"
+    ]
     feed = {"input_ids": np.array([[START]]), "encoder_hidden_states": states}
-    found = first = run(folder / "decoder_model.onnx", feed)
+    found = first = run(folder / "decoder_model.onnx", feed, optimized=True)
     tokens = [int(found["logits"][0, -1].argmax())]
     while tokens[-1] != STOP and len(tokens) < most:
         feed = {
@@ -102,7 +104,7 @@ def greedy(folder, ids, most=6):
             "past_key_values_0_decoder": found["present_0_decoder"],
             "past_key_values_0_encoder": first["present_0_encoder"],
         }
-        found = run(folder / "decoder_with_past_model.onnx", feed)
+        found = run(folder / "decoder_with_past_model.onnx", feed, optimized=True)
         tokens.append(int(found["logits"][0, -1].argmax()))
     return tokens
 

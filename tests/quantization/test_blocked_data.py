@@ -190,7 +190,7 @@ def most_alive(kind, monkeypatch):
 def test_one_parts_session_and_hessians_are_alive_at_a_time(monkeypatch):
     monkeypatch.setattr(cutting, "PIECE_BYTES", 4 * WIDTH**2)
     sessions, hessians = most_alive(Taps, monkeypatch), most_alive(HessianSums, monkeypatch)
-    quantize(decoder(), prompts(4))
+    quantize(decoder(square_mask=True), prompts(4, square_mask=True))  # which writes no more text
     assert len(sessions) >= 9 and max(sessions) == 1
     assert len(hessians) >= 7 and max(hessians) == 1
 

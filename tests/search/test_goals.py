@@ -81,10 +81,13 @@ def test_a_size_is_spent_on_the_guilty_layer():
     assert [i for i in range(BRANCHES) if f"w{i}" in result.model.graph.initializers] == [2]
 
 
+BLOCKED = {"int4-blocked", "int6-blocked", "int8-blocked"}
+
+
 def test_a_size_under_int8_starts_from_int4_unless_a_format_is_given():
     room = 0.85 * BRANCHES * WIDTH**2 / 1e6
     result = qwright.quantize(branches(guilty=1), data=DATA, max_size=room)
-    assert size(result) <= room * 1e6 and fired(result)["int4-blocked"] >= 4
+    assert size(result) <= room * 1e6 and set(fired(result)) == BLOCKED
     assert "w1_int8" in result.model.graph.initializers
     with pytest.raises(qwright.VerificationError, match=r"smallest plan takes 0\.1\d* MB.*--to"):
         qwright.quantize(branches(), data=DATA, max_size=room, to="int8")

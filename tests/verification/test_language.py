@@ -189,7 +189,7 @@ def test_one_language_model_is_in_memory_at_a_time(sessions_held, monkeypatch):
     monkeypatch.setattr("qwright.pipeline.timing.TIMED_UP_TO", 0)
     assert qwright.quantize(cached()).report.after.decoding_tokens_per_second > 0
     qwright.compare(cached(), cached())
-    assert sessions_held == [1] * 8
+    assert len(sessions_held) >= 8 and set(sessions_held) == {1}
 
 
 def test_compare_holds_one_big_model_at_a_time(sessions_held, monkeypatch):

@@ -72,6 +72,10 @@ _NO_LAYER = (
     "no operator that qwright quantizes reads a constant float matrix. If the model is quantized"
     " already, `qwright optimize` may still speed it up"
 )
+_6_BITS = (
+    "Layers with 6 bits run as a 4-bit and a 2-bit product. They decode more slowly than others,"
+    " and far more so before ONNX Runtime 1.29. --symmetric keeps to 4 and 8 bits."
+)
 _16_BIT_OPSET = 21
 _BFLOAT16_OPSET = 22  # from which nearly every operator takes it
 _SIZED_SAMPLES = {"low": 4, "normal": 16, "high": 256}
@@ -189,6 +193,8 @@ class Conversion:
             *(shared.warnings if shared else ()),
         ]
         report.notes += self.notes
+        if any(change.rule.startswith("int6") for change in self.changes):
+            report.notes.append(_6_BITS)
 
     def _finish_integers(self, emitted: Emitted) -> None:
         self.changes += emitted.changes

@@ -19,6 +19,7 @@ from qwright.quantization.samples import Samples
 from qwright.quantization.settings import Settings
 from qwright.report import InputError, Report, SearchReport
 from qwright.runtime.data import Data
+from qwright.runtime.heap import keep_heap_small
 from qwright.verification.bar import Bar
 from qwright.verification.verify import OVERFLOWS
 
@@ -61,12 +62,15 @@ class Planner:
         job: Job,
         fitted: Data | None,
         request: Request,
-        author: Author | None,
         *,
         outlives_scratch: bool,
+        author: Author | None = None,
     ) -> None:
-        """With an `author`, the model's own text stands in for samples that are missing."""
+        """An `author` names the graphs that write a language model's text, if it has several."""
         settings, goal, samples = request.settings, request.goal, None
+        author = author or Author.of(job)
+        if job.is_big:
+            keep_heap_small()
         shared = Cache.of_user() if request.cache and (fitted or author) else None
         statistics = StatisticsCache(job.scratch, shared, outlives_scratch)
         text = own_text(job, author, fitted, settings, statistics)

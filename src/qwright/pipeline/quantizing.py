@@ -13,7 +13,6 @@ from qwright.pipeline.folders.layouts import Layout
 from qwright.pipeline.folders.quantizing import quantize_folder
 from qwright.pipeline.job import OutputLike, start
 from qwright.pipeline.optimizing import rules_for
-from qwright.pipeline.own_text import Author
 from qwright.pipeline.planning import Planner, Request, way_out
 from qwright.pipeline.result import Result
 from qwright.pipeline.sampling import divide, widen_intervals
@@ -124,9 +123,7 @@ def quantize(
             fitted = divide(job, job.read(eval_data, options, "--eval-data"))
             set_sizes(job, request.settings.latency_at, is_timed=verify and deployment.is_timed)
             with using(cluster):
-                planner = Planner(
-                    job, fitted, request, Author.of(job), outlives_scratch=output is None
-                )
+                planner = Planner(job, fitted, request, outlives_scratch=output is None)
                 found, conversion, bar = (
                     planner.search(request.goal),
                     planner.conversion,

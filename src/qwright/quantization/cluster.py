@@ -38,7 +38,7 @@ class Cluster:
 
     @property
     def threads(self) -> int:
-        return max(1, sum(self._client.nthreads().values()))
+        return max(1, sum(self._threads_by_worker().values()))
 
     def share(self, thing: object) -> object:
         """What stands for it in a job. Unlike scattered data, a task's result outlives a worker."""
@@ -52,10 +52,16 @@ class Cluster:
         except CancelledError as error:
             raise _gone(self._address, "has dropped its jobs") from error
 
+    def _threads_by_worker(self) -> dict[str, int]:
+        try:
+            return dict(self._client.nthreads())
+        except OSError as error:
+            raise _gone(self._address, "has stopped answering") from error
+
     def _await_worker(self) -> None:
         if self._client.status != "running":
             raise _gone(self._address, "has stopped answering")
-        if not self._client.nthreads():
+        if not self._threads_by_worker():
             progress(f"Waiting for a worker to join {self._address}")
             try:
                 self._client.wait_for_workers(1, timeout=_WORKER_SECONDS)

@@ -157,7 +157,7 @@ class _Whole:
         request = _share(self._request, job, joined.summary().bytes)
         route = self._routes[0]
         author = Author(route.generation, job.original(route.first), job.original(route.later))
-        planner = Planner(joined, fitted, request, author, outlives_scratch=False)
+        planner = Planner(joined, fitted, request, outlives_scratch=False, author=author)
         recorded = self.recorded(fitted) if request.settings.half else {}
         for _ in range(_TRIES_TO_FIT):
             self._found = outcome, _ = planner.search(request.goal)
