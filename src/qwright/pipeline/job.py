@@ -35,6 +35,7 @@ from qwright.report import (
 from qwright.runtime.chunking import read_recordings
 from qwright.runtime.data import Data, DataLike, DataOptions, read_data, repeatable
 from qwright.runtime.generate import Generator
+from qwright.runtime.heap import trim_heap
 from qwright.runtime.holding_back import spread
 from qwright.runtime.in_parts import InParts
 from qwright.runtime.readers.options import read_config
@@ -233,6 +234,7 @@ class Job:
         if judge.stream is not None and promise is not Fidelity.LOSSY:
             return self.step_by_step.verify(draft, promise, bar)  # where the state is an output too
         original = judge.runnable(self.source.skeleton) if judge.stream else self.source.skeleton
+        trim_heap()  # memory peaks as the result loads
         verifier = Verifier(original, reference, self.scratch, bar or Bar())
         verdict = verifier.verify(self.runnable(draft, judge), promise)
         verdict.notes += [SILENCED_NOTE] * judge.silences_noise

@@ -16,6 +16,7 @@ from qwright.quantization.settings import Settings
 from qwright.quantization.workers import parallel_map
 from qwright.report import InputError, progress
 from qwright.runtime.emulation import narrows, rounding_twin
+from qwright.runtime.heap import trim_heap
 from qwright.runtime.portable import Portable
 from qwright.runtime.session import Feed, RunError
 from qwright.verification.judge import Comparison, Judge, Measurement
@@ -82,6 +83,7 @@ class Trials:
         self._count += 1
         draft = self._job.draft(self._build(upgrades))
         progress(f"Trying plan {self._count}")
+        trim_heap()  # memory peaks as the model loads
         with contextlib.closing(self._portable(draft.skeleton)) as model:
             if (fitted := self._measure(model, self._fitted)) is None:
                 return Outcome(upgrades, draft.skeleton, draft.size)
