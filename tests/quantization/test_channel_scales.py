@@ -1,6 +1,7 @@
 """AWQ's factors and where they are folded, float16 scales, 6 bits, and the exporter's notes."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import qwright
@@ -89,6 +90,8 @@ def test_a_gated_product_takes_the_factors_unless_something_else_reads_it(output
     names = {value.name for node in result.model.graph for value in node.outputs}
     assert count(result, "Mul") == 1 + extra and ("p" in names) == bool(extra)
     assert quality(model, result) > 18
+    layers = qwright.compare(model, result.model, data=feeds(2), layers=True).layers
+    assert min(layer.total_db for layer in layers.layers) > 15
 
 
 def test_even_inputs_get_no_factors():
@@ -108,6 +111,30 @@ def test_scales_are_stored_in_float16_if_it_holds_them(size, dtype):
     result = quantize(model)
     assert result.model.graph.initializers["w_scales"].const_value.numpy().dtype == dtype
     assert count(result, "Cast") == (dtype == "float16")
+    assert quality(model, result) > 21
+
+
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
+@pytest.mark.parametrize("bits", [None, 7])
+@pytest.mark.parametrize("then", [None, "optimize", "fp16"])
+def test_float16_scales_are_read_rightly_by_a_plain_session(level, bits, then):
+    model, (feed,) = product(normal(WIDTH, 1024) / 9), feeds(1)
+    result = quantize(model, feeds(), max_size=bits and WIDTH * 1024 * bits / 8e6)
+    if then == "optimize":
+        size, result = result.report.after.bytes, qwright.optimize(result.model)
+        assert result.report.after.bytes <= size
+    elif then:
+        result = qwright.quantize(result.model, to=then)
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    (found,) = ort.InferenceSession(as_proto(result).SerializeToString(), options).run(None, feed)
+    assert sqnr(run(model, feed)["y"], found) > (30 if bits else 20)
+
+
+def test_a_product_with_float16_scales_can_be_raised_to_a_dq():
+    model = product(normal(WIDTH, 1024))
+    result = qwright.optimize(quantize(model).model, allow="raise-qoperators")
+    assert [node.op_type for node in result.model.graph] == ["DequantizeLinear", "MatMul"]
     assert quality(model, result) > 21
 
 

@@ -98,6 +98,27 @@ def test_a_second_run_takes_the_text_from_the_cache(texts):
     assert as_proto(qwright.quantize(decoder(), to="int4", cache=False)) == as_proto(first)
 
 
+def test_a_model_with_fewer_positions_than_a_text_has_is_quantized_all_the_same():
+    rows = np.eye(96, dtype="f")
+    model = parse(
+        """g (int64[B,S] input_ids) => (float[B,S,96] logits) {
+            e = Gather(table, input_ids) n = Shape<start = 1>(input_ids) p = Slice(places, zero, n)
+            h = Add(e, p) logits = MatMul(h, head) }""",
+        weights={"table": rows, "head": rows * 2, "places": rows[:40], "zero": np.array([0])},
+    )
+    assert qwright.quantize(model, to="int4").report.verification.status == "measured"
+
+
+def test_a_big_model_may_have_a_constant_output(monkeypatch):
+    monkeypatch.setattr(job, "LOADED_UP_TO", 0)
+    model = parse(
+        "g (float[N,96] x) => (float[N,96] y, float[2] c) { y = MatMul(x, w) c = Identity(k) }",
+        weights={"w": np.eye(96, dtype="f"), "k": np.ones(2, "f")},
+    )
+    errors = qwright.quantize(model).report.verification.outputs
+    assert [error.name for error in errors] == ["y", "c"] and errors[1].identical
+
+
 def test_a_model_that_cannot_write_is_quantized_all_the_same():
     model = parse(
         """g (int64[B,S] input_ids) => (float[B,S,96] logits) {

@@ -22,6 +22,7 @@ from qwright.runtime.decoding import Decoding
 from qwright.runtime.generation import Client, Generation, Interface, Run, can_generate
 from qwright.runtime.readers.spool import Spool
 from qwright.runtime.session import Feed, RunError, Session
+from qwright.runtime.signature import InputRole
 from qwright.runtime.writing import LENGTH, Writer
 from qwright.targets import target_named
 from qwright.verification.language import is_causal
@@ -47,6 +48,10 @@ class Author:
         if Decoder.of(job.model, job.signature) is None or job.dim:
             return None
         if (graph := Interface.of(job.model)) is None or not can_generate(graph, has_encoder=False):
+            return None
+        if any(
+            len(x.sizes) > 2 for x in job.signature.inputs.values() if x.role is not InputRole.CACHE
+        ):
             return None
         decoding = Decoding(None, (), 0, None)
         return Author(Generation(graph, graph, decoding), job.original, job.original)
@@ -120,6 +125,8 @@ def _write(job: Job, author: Author, count: int, judging: int) -> Iterator[tuple
     step = Progress("Writing text", count + judging)
     for name, (own, seed) in counts.items():
         texts = list(step.counting(writer.texts(-(-own // rows) * rows, seed)))
+        if texts and not generation.later.cache:  # it has only seen the pieces, which are shorter
+            client.first(generation.text_of(np.stack(texts[:rows])))
         yield from ((name, np.stack(texts[i : i + rows])) for i in range(0, len(texts), rows))
 
 

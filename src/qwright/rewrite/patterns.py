@@ -51,6 +51,18 @@ def is_shared_weight(value: ir.Value) -> bool:
     return tensor is not None and tensor.nbytes >= BIG and not is_private(value)
 
 
+def guards_packing(identity: ir.Node) -> bool:
+    """Whether it stands before the weight of a MatMulNBits whose scales are computed.
+
+    With its optimizer off, ONNX Runtime packs a constant weight without such scales, and the
+    product is then all zeros. With it on, the Identity and the scales' Cast both go.
+    """
+    return any(
+        slot == 1 and node.op_type == "MatMulNBits" and constant_tensor(operand(node, 2)) is None
+        for node, slot in identity.outputs[0].uses()
+    )
+
+
 def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
     yield required(node, 0), required(node, 1)
     yield required(node, 1), required(node, 0)

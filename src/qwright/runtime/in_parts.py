@@ -19,7 +19,7 @@ class InParts:
     def __init__(self, model: ir.Model, scratch: Path) -> None:
         Names(model)
         self._outputs = [str(value.name) for value in model.graph.outputs]
-        self._parts = cut_into_parts(model, scratch, (), {})
+        self._parts = cut_into_parts(model, scratch, self._outputs, {})  # some may be constants
         self._needed = needed_after(self._parts, {}, self._outputs)
 
     def run(self, feed: Feed) -> dict[str, Any]:

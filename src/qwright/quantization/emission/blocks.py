@@ -1,11 +1,12 @@
 """Blocked weights as contrib operators or, for a target that has none, behind a blocked DQ."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from qwright.graph.constants import constant_tensor
 from qwright.graph.operators import DQ, MICROSOFT
 from qwright.graph.weights import alias, deferred
 from qwright.kernels.blocks import BlockFormat
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
 _FLOAT = ir.DataType.FLOAT
 
 
+class _Plane(NamedTuple):
+    bits: int
+    values: ir.Value
+    parameters: Sequence[ir.Value]  # the scales, and any zero points
+
+
 class Blocks:
     def __init__(self, emitter: "Emitter", settings: Settings) -> None:
         self._emitter, self._edit, self._settings = emitter, emitter.edit, settings
@@ -29,13 +36,13 @@ class Blocks:
         edit, node, layer, form = self._edit, choice.node, choice.layer, _format_of(choice)
         if edit.target.has_block_kernels:
             inner_size, columns = layer.matrix.shape
-            options = {"K": inner_size, "N": columns, "block_size": form.size}
-            options["accuracy_level"] = self._accuracy_level(layer)
+            options: dict[str, Any] = {"K": inner_size, "N": columns, "block_size": form.size}
+            options |= {"accuracy_level": self._accuracy_level(layer), "domain": MICROSOFT}
             terms = [
-                edit.op(node, "MatMulNBits", rows, *inputs, domain=MICROSOFT, bits=bits, **options)
-                for bits, inputs in self._planes(choice)
+                edit.op(node, "MatMulNBits", rows, *self._for_product(x), bits=x.bits, **options)
+                for x in self._planes(choice)
             ]
-            product = self._sum(node, terms)
+            product = self._sum(choice, terms)
         else:
             matrix = edit.op(node, DQ, *self._standard(choice, 1), axis=0, block_size=form.size)
             product = edit.op(node, "MatMul", rows, matrix)
@@ -54,14 +61,12 @@ class Blocks:
             is_multiplied = any(x.op_type == "MatMul" for x in node.outputs[0].consumers())
             return edit.op(node, "Max", rows, rows) if is_multiplied else rows
         planes = self._planes(choice)
-        return self._sum(node, [self._rows_of(choice, indices, *plane) for plane in planes])
+        return self._sum(choice, [self._rows_of(choice, indices, plane) for plane in planes])
 
-    def _rows_of(
-        self, choice: Choice, indices: ir.Value, bits: int, plane: Sequence[ir.Value]
-    ) -> ir.Value:
+    def _rows_of(self, choice: Choice, indices: ir.Value, plane: _Plane) -> ir.Value:
         edit, node, form = self._edit, choice.node, _format_of(choice)
-        (values, *parameters), width = plane, choice.layer.inner_size
-        table = self._op(node, "Reshape", values, (0, -1))
+        bits, parameters, width = plane.bits, list(plane.parameters), choice.layer.inner_size
+        table = self._op(node, "Reshape", plane.values, (0, -1))
         has_odd_nibble = bits == 4 and not form.symmetric and -(-width // form.size) % 2
         if is_padded := has_odd_nibble and edit.target.wants_whole_zero_point_bytes:
             table = self._op(node, "Pad", table, (0, 0, 0, form.size // 2))
@@ -74,7 +79,7 @@ class Blocks:
     def expanded(self, choice: Choice) -> ir.Value:
         """Return the float weight, from operators that runtimes fold as they load."""
         edit, node, form, matrix = self._edit, choice.node, _format_of(choice), choice.layer.matrix
-        ((_, (values, scales, *zero_points)),), (inner_size, _) = self._planes(choice), matrix.shape
+        ((_, values, (scales, *zero_points)),), (inner_size, _) = self._planes(choice), matrix.shape
         blocks = -(-inner_size // form.size)
         values = self._op(node, "Reshape", self._unpacked(node, values, form), (0, blocks, -1))
         if zero_points:
@@ -121,35 +126,41 @@ class Blocks:
         is_misread = is_half and layer.node.graph is not layer.stored.graph
         return 0 if is_misread else settings.target.accuracy_level
 
-    def _sum(self, node: ir.Node, terms: Sequence[ir.Value]) -> ir.Value:
-        return self._edit.op(node, "Add", *terms) if len(terms) > 1 else terms[0]
+    def _sum(self, choice: Choice, terms: Sequence[ir.Value]) -> ir.Value:
+        """Return what the planes give together."""
+        if len(terms) == 1:
+            return terms[0]
+        edit, node, (high, low) = self._edit, choice.node, terms
+        factor = edit.constant(node, np.float32(1 << _format_of(choice).planes[1]), "plane_factor")
+        return edit.op(node, "Add", edit.op(node, "Mul", high, factor), low)
 
-    def _planes(self, choice: Choice) -> list[tuple[int, list[ir.Value]]]:
-        """Return the bits of each plane, with its values, its scales and any zero points."""
+    def _planes(self, choice: Choice) -> list[_Plane]:
         weight = self._emitter.weights[choice.layer]
         return self._emitter.once(weight, lambda: self._stored_planes(choice, weight))
 
-    def _stored_planes(
-        self, choice: Choice, weight: QuantizedWeight
-    ) -> list[tuple[int, list[ir.Value]]]:
-        """The planes share their stored scales. Runtimes fold the Cast and the Mul as they load."""
-        edit, emitter, layer, form = self._edit, self._emitter, choice.layer, _format_of(choice)
-        scales, found = emitter.stored(layer, alias(weight.scales), "scales"), []
-        below = form.bits
+    def _stored_planes(self, choice: Choice, weight: QuantizedWeight) -> list[_Plane]:
+        """The planes share their scales. Runtimes fold a Cast of those as they load."""
+        emitter, layer, form = self._emitter, choice.layer, _format_of(choice)
+        scales, planes = emitter.stored(layer, alias(weight.scales), "scales"), []
+        scales = emitter.cast(
+            _first_reader(scales), scales, weight.scales.dtype, layer.matrix.dtype
+        )
         for bits, plane in zip(form.planes, weight.planes(), strict=True):
             assert plane.zero_points is not None
-            inputs = [emitter.stored(layer, alias(plane.values), f"int{bits}")]
+            values, parameters = emitter.stored(layer, alias(plane.values), f"int{bits}"), [scales]
             if not form.symmetric:
-                inputs.append(emitter.stored(layer, alias(plane.zero_points), "zero_points"))
-            found.append((bits, inputs))
-        reader = _first_reader(scales)
-        scales = emitter.cast(reader, scales, weight.scales.dtype, layer.matrix.dtype)
-        for bits, inputs in found:
-            below -= bits
-            if below:
-                factor = edit.constant(reader, np.float32(1 << below), "plane_factor")
-            inputs.insert(1, edit.op(reader, "Mul", scales, factor) if below else scales)
-        return found
+                parameters.append(emitter.stored(layer, alias(plane.zero_points), "zero_points"))
+            planes.append(_Plane(bits, values, parameters))
+        return planes
+
+    def _for_product(self, plane: _Plane) -> list[ir.Value]:
+        """Return MatMulNBits' inputs. See `guards_packing` for the Identity."""
+        values = plane.values
+        if constant_tensor(plane.parameters[0]) is None:
+            values = self._emitter.once(
+                values, lambda: self._edit.op(_first_reader(plane.values), "Identity", plane.values)
+            )
+        return [values, *plane.parameters]
 
     def _standard(self, choice: Choice, column_axis: int) -> list[ir.Value]:
         """Return the inputs of a blocked DQ. Runtimes fold each Cast and Transpose as they load."""

@@ -6,6 +6,7 @@ from qwright.graph.constants import is_overridable
 from qwright.graph.operators import is_read, is_understood, required
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
+from qwright.rewrite.patterns import guards_packing
 from qwright.rewrite.rule import ANY_NODE, INITIALIZER, Declined, Outcome, rule
 
 
@@ -38,5 +39,7 @@ def remove_identity(identity: ir.Node, edit: Editor) -> None:
     """Remove an Identity, unless it is what gives an output its name."""
     source, copy = required(identity), identity.outputs[0]
     assert identity.graph is not None
+    if guards_packing(identity):
+        return
     if not copy.is_graph_output() or edit.can_be_output(source, identity.graph):
         edit.replace(copy, source)

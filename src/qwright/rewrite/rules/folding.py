@@ -66,6 +66,9 @@ def fold(node: ir.Node, edit: Editor, room: int) -> Outcome:
         edit.shapes[required(node)]
     ):
         return Declined("it would expand a quantized weight")
+    readers = {reader.op_type for reader in outputs[0].consumers()}
+    if operator(node) == "Cast" and readers & {"MatMulNBits", "GatherBlockQuantized"}:
+        room -= GROWTH_ALLOWED * _is_widened(node, edit)  # every layer has such scales
     freed = sum(_bytes_freed(value, node, edit) for value in dict.fromkeys(node.inputs) if value)
     if sum(map(_bytes, facts)) > freed + room + GROWTH_ALLOWED:
         return Declined("the file would grow")
@@ -83,6 +86,10 @@ def _reads_only_constants(node: ir.Node) -> bool:
     return (
         bool(inputs) and all(map(constant_tensor, inputs)) and operator(node) not in _NEVER_FOLDED
     )
+
+
+def _is_widened(cast: ir.Node, edit: Editor) -> bool:
+    return BIG <= _bytes(edit.shapes[required(cast)]) < _bytes(edit.shapes[cast.outputs[0]])
 
 
 def _holds_codes(fact: Fact) -> bool:

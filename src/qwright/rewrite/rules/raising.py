@@ -4,7 +4,16 @@ import numpy as np
 import onnx_ir as ir
 
 from qwright.graph.constants import constant
-from qwright.graph.operators import DQ, MICROSOFT, Q, attribute, operand, operator, required
+from qwright.graph.operators import (
+    DQ,
+    MICROSOFT,
+    Q,
+    attribute,
+    operand,
+    operator,
+    producer,
+    required,
+)
 from qwright.graph.units import weight_channel_axis
 from qwright.kernels import unpack
 from qwright.kernels.formats import FLOAT32, UINT8, Array
@@ -98,10 +107,21 @@ def _grid(
     return QuantParams(scale, zero_point, -1 if node.op_type == "QLinearMatMul" else axis)
 
 
+def _stored(value: ir.Value | None) -> Array | None:
+    """Return a constant, which may lie behind an Identity, or a Cast from float16 to float32."""
+    if (step := producer(value, "Identity", "Cast")) is None:
+        return constant(value)
+    array = constant(required(step))
+    if array is None or step.op_type == "Identity":
+        return array
+    is_widened = array.dtype == np.float16 and attribute(step, "to") == ir.DataType.FLOAT
+    return array.astype(FLOAT32) if is_widened else None
+
+
 def _raise_blocked(node: ir.Node, edit: Editor) -> Outcome:
     rows, columns, block = (attribute(node, name) for name in ("K", "N", "block_size"))
     bits, blocks = attribute(node, "bits", 4), -(-rows // block)
-    codes, scales, zeros = (constant(operand(node, index)) for index in (1, 2, 3))
+    codes, scales, zeros = (_stored(operand(node, index)) for index in (1, 2, 3))
     if bits not in (2, 4, 8):
         return Declined(f"no DQ reads codes of {bits} bits")
     if edit.opset < (since := 25 if bits == 2 else 21):
@@ -111,8 +131,11 @@ def _raise_blocked(node: ir.Node, edit: Editor) -> Outcome:
     reordered = operand(node, 4) is not None or attribute(node, "weight_prepacked")
     if reordered or (zeros is not None and zeros.dtype != UINT8):
         return Declined("a DQ has no form for reordered weights or fractional zero points")
-    source = required(node, 1)
-    if is_shared_weight(source) and any(operator(n) != _BLOCKED for n in source.consumers()):
+    source = (
+        required(guard) if (guard := producer(required(node, 1), "Identity")) else required(node, 1)
+    )
+    readers = (operator(reader) for reader in source.consumers() if reader is not guard)
+    if is_shared_weight(source) and any(name != _BLOCKED for name in readers):
         return Declined("the weight is also read in another way, so the file would grow")
     storage = np.dtype(f"uint{bits}")
 

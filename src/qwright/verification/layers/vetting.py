@@ -6,7 +6,7 @@ agree better with its channels scaled back, or without it, then the result undoe
 
 import math
 from collections import ChainMap, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -52,8 +52,16 @@ def vetted(pair: Pair, twins: Twins, doubted: set[str]) -> dict[str, Twin]:
     return kept
 
 
-def next_twins(point: Point, twins: Twins, past: frozenset[str] = frozenset()) -> Iterator[Twin]:
-    """The nearest first. The search goes on through the twins of the operators in `past`."""
+def _passes_gains(twin: Twin) -> bool:
+    """A gated product that has taken AWQ's factors has lost its name."""
+    operator = twin.original.operator
+    return operator in _PASSES_GAINS or (operator == "Mul" and not twin.is_named)
+
+
+def next_twins(
+    point: Point, twins: Twins, past: Callable[[Twin], bool] = lambda _: False
+) -> Iterator[Twin]:
+    """The nearest first. The search goes on `past` some twins."""
     pending, seen = deque([point.values[-1]]), set[ir.Value]()
     while pending and len(seen) < _FARTHEST:
         for value in (v for node in readers(pending.popleft()) for v in node.outputs):
@@ -61,7 +69,7 @@ def next_twins(point: Point, twins: Twins, past: frozenset[str] = frozenset()) -
                 seen.add(value)
                 if (twin := twins.get(str(value.name))) is not None:
                     yield twin
-                if twin is None or twin.original.operator in past:
+                if twin is None or past(twin):
                     pending.append(value)
 
 
@@ -70,9 +78,9 @@ def _best_reading(pair: Pair, twins: Twins, twin: Twin) -> Twin | None:
     local = dict(pair.excerpt(twins, {point.head, point.tail}, [0])).get(0)
     if not local or not is_doubtful(pair, twin, local[point.tail]):
         return twin
-    later = list(next_twins(point, twins, _PASSES_GAINS))
-    witnesses = [t for t in later if t.original.operator not in _PASSES_GAINS][:_WITNESSES]
-    hidden = {point.tail, *(t.original.tail for t in later if t.original.operator in _PASSES_GAINS)}
+    later = list(next_twins(point, twins, _passes_gains))
+    witnesses = [t for t in later if not _passes_gains(t)][:_WITNESSES]
+    hidden = {point.tail, *(t.original.tail for t in later if _passes_gains(t))}
     others = {name: other for name, other in twins.items() if name not in hidden}
 
     def misfit(reading: Twin | None) -> float:
