@@ -129,5 +129,6 @@ def _record(layer: Layer, node: ir.Node, harm: Harm | None, keep: str) -> LayerE
 def _to_keep(layer: Layer, twins: Twins, nodes: Mapping[str, ir.Node]) -> list[ir.Node]:
     """A tensor stays in float only if those that multiply it do, too."""
     point = layer.twin.original
-    later = next_twins(point, twins, MOVES_DATA) if layer.is_spoiled_by_output else ()
+    readers = next_twins(point, twins, lambda twin: twin.original.operator in MOVES_DATA)
+    later = readers if layer.is_spoiled_by_output else ()
     return [nodes[point.tail], *filter(has_weight, (nodes[twin.original.tail] for twin in later))]
