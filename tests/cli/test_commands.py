@@ -175,6 +175,17 @@ runpy.run_module("qwright", run_name="__main__")"""
     assert not {"onnx", "numpy", "onnxruntime", "numba"} & set(last.split())
 
 
+@pytest.mark.parametrize(("seconds", "more", "shown"), [(0, [], 1), (0, ["-q"], 0), (60, [], 0)])
+def test_long_work_leaves_lines_in_a_log(folder, seconds, more, shown):
+    code = f"""import sys, qwright.cli.progress
+qwright.cli.progress.LOG_SECONDS = {seconds}
+sys.argv[1:] = {OPTIMIZE.split() + more}
+qwright.cli.main()"""
+    with python(code, stderr=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert (b"Applying the rules" in process.communicate()[1]) == shown
+    assert process.returncode == 0
+
+
 def test_long_work_shows_progress_on_a_terminal_and_a_stop_cleans_up(folder, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     code = f"""import sys, time, qwright.cli.progress, qwright.pipeline.optimizing

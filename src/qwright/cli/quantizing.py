@@ -92,7 +92,12 @@ def quantize(
         bool,
         typer.Option("--reduce-range", help="Use 7-bit weights, which no x86 kernel overflows."),
     ] = False,
-    effort: Annotated[str, typer.Option(metavar="LEVEL", help="low, normal or high.")] = "normal",
+    effort: Annotated[
+        str,
+        typer.Option(
+            metavar="LEVEL", help="low, normal or high. low is far quicker, and less accurate."
+        ),
+    ] = "normal",
     weight_only: Annotated[
         bool, typer.Option("--weight-only", help="int8 weights in blocks, as int4 has them.")
     ] = False,

@@ -88,10 +88,21 @@ class WeightMatrix:
 
     def by_columns(self) -> Iterator[tuple[slice, Array]]:
         """Yield a few columns at a time. Only a matrix stored by columns is never read whole."""
-        rows, columns = self.shape
-        step, whole = max(1, 2 * _SLAB // rows), None if self.axes == (1, 0) else self.read()
-        for some in (slice(start, start + step) for start in range(0, columns, step)):
+        whole = None if self.axes == (1, 0) else self.read()
+        for some in self.column_slices():
             yield some, self.read(ALL, some) if whole is None else whole[:, some]
+
+    def column_slices(self) -> list[slice]:
+        rows, columns = self.shape
+        step = max(1, 2 * _SLAB // rows)
+        return [slice(start, start + step) for start in range(0, columns, step)]
+
+    def times(self, rows: Array) -> Array:
+        """Return the product of rows with the matrix, which is read a slab at a time."""
+        product = np.zeros((*rows.shape[:-1], self.shape[1]), FLOAT32)
+        for inner, columns in self.slabs(1):
+            product[..., columns] += rows[..., inner] @ self.read(inner, columns)
+        return product
 
     def arranged(self, matrix: Array, axes: tuple[int, ...]) -> Array:
         """Return an array like the matrix with the stored tensor's axes, in this order."""

@@ -55,8 +55,10 @@ def weight_probe(choice: Choice, weight: QuantizedWeight) -> Probe:
     def in_product(tensor: Array) -> Array:
         assert rows is not None
         given = rows.channels_last(tensor) - (0 if choice.shift is None else choice.shift)
-        parts = [given @ (weight.dequantized(some) - part) for some, part in matrix.by_columns()]
-        return np.asarray(np.concatenate(parts, axis=-1) * layer.weight.gain)
+        parts = [given @ weight.dequantized(some) for some in matrix.column_slices()]
+        return np.asarray(
+            (np.concatenate(parts, axis=-1) - matrix.times(given)) * layer.weight.gain
+        )
 
     name = fingerprint(layer.number, weight.scales.numpy(), choice.shift)
     if not layer.weight.gives_output:

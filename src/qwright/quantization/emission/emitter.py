@@ -73,7 +73,7 @@ class Emitter:
         dtype = layer.matrix.dtype if choice.scheme.blocks else ir.DataType.FLOAT
         result = kernels.product(choice, self.smoothed_input(choice, rows, dtype))
         if choice.shift is not None:
-            taken = np.concatenate([choice.shift @ part for _, part in layer.matrix.by_columns()])
+            taken = layer.matrix.times(choice.shift)
             shift = self._vector(choice, taken * layer.weight.gain, dtype, "shifted_product")
             result = self.edit.op(choice.node, "Add", result, shift)
         return self.cast(choice.node, result, dtype, layer.matrix.dtype)

@@ -159,6 +159,7 @@ def _load(text: Path, options: DataOptions, note: Callable[[str], None]) -> "Tok
     else:
         raise InputError(
             f"{text} is text. Give --tokenizer: a tokenizer.json, or a Hugging Face repository."
+            " For a model without one, such as a voice that takes phonemes, give .npz files."
         )
     content = read_json(path, "a tokenizer.json")  # tokenizers' own reader refuses a BOM
     try:
