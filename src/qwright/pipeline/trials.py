@@ -13,7 +13,7 @@ from qwright.pipeline.workload import TIMED_UP_TO, workload_of
 from qwright.quantization.allocation.goal import Metric
 from qwright.quantization.allocation.ranking import Upgrades
 from qwright.quantization.settings import Settings
-from qwright.quantization.workers import parallel_map
+from qwright.quantization.workers import ALL_ROOM, parallel_map
 from qwright.report import InputError, progress
 from qwright.runtime.emulation import narrows, rounding_twin
 from qwright.runtime.heap import trim_heap
@@ -109,8 +109,9 @@ class Trials:
 
     def _measure(self, model: Portable, reference: Reference) -> Measurement | None:
         judge, samples = reference.judge, reference.samples()
+        nbytes = ALL_ROOM if self._job.is_big else 4 * reference.sample_bytes
         try:
-            found = parallel_map(_compare, samples, model, judge, nbytes=4 * reference.sample_bytes)
+            found = parallel_map(_compare, samples, model, judge, nbytes=nbytes)
             return judge.measurement(list(found))
         except RunError as error:
             if (
