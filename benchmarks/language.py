@@ -72,15 +72,15 @@ class Texts:
         self.fortunes = [tokenizer.encode(line).ids for line in fortunes]
 
 
-def quantize(recipe, model, out, *data, cache=None):
+def quantize(recipe, model, out, *data):
     out.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "benchmarks.rivals_int4", recipe, model, out, *data]
-    return Made(out, harness.run_command(command, cache))
+    return Made(out, harness.run_command(command))
 
 
-def make(row, model, folder, texts, cache=None):
+def make(row, model, folder, texts):
     data = texts.arguments if row.calibrated else []
-    return quantize(row.recipe, model, folder / "model.onnx", *data, cache=cache)
+    return quantize(row.recipe, model, folder / "model.onnx", *data)
 
 
 def make_rival(row, model, folder, texts):
@@ -178,15 +178,11 @@ def print_comparison(title, model, made, texts, rounds=ROUNDS, llama_cpp=None):
 
 
 def beside_llama_cpp(folder):
-    """The runs with data share a cache, so only the first one's seconds count."""
     from benchmarks.llama_cpp import LlamaCpp
 
     model, texts = models.smollm2_cached(), Texts(models.SMOLLM2, folder)
     rows = AT_SIZES | OURS | {"qwright, int2": Row("qwright, int2")}
-    made = {
-        label: make(row, model, folder / slug(label), texts, folder / "cache")
-        for label, row in rows.items()
-    }
+    made = {label: make(row, model, folder / slug(label), texts) for label, row in rows.items()}
     rival = LlamaCpp(models.SMOLLM2, texts.arguments[0], TOKENS, CACHE / "llama_cpp")
     print_comparison("SmolLM2-135M", model, made, texts, rounds=3, llama_cpp=rival)
 
