@@ -184,7 +184,9 @@ def test_a_size_goal_is_met_within_one_percent(bits):
         weights={f"w{i}": normal(WIDTH, 256) * np.float32(1 + i / 9) for i in range(48)},
     )
     goal = 48 * WIDTH * 256 * bits / 8
-    assert 0.99 * goal <= quantize(model, feeds(), max_size=goal / 1e6).report.after.bytes <= goal
+    result = quantize(model, feeds(), max_size=goal / 1e6)
+    assert 0.99 * goal <= result.report.after.bytes <= goal
+    assert max(len(node.outputs[0].name) for node in result.model.graph) < 30
 
 
 @pytest.mark.parametrize("goal", [None, 1])

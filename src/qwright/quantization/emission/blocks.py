@@ -143,7 +143,7 @@ class Blocks:
         emitter, layer, form = self._emitter, choice.layer, _format_of(choice)
         scales, planes = emitter.stored(layer, alias(weight.scales), "scales"), []
         scales = emitter.cast(
-            _first_reader(scales), scales, weight.scales.dtype, layer.matrix.dtype
+            self._first_reader(scales), scales, weight.scales.dtype, layer.matrix.dtype
         )
         for bits, plane in zip(form.planes, weight.planes(), strict=True):
             assert plane.zero_points is not None
@@ -158,9 +158,19 @@ class Blocks:
         values = plane.values
         if constant_tensor(plane.parameters[0]) is None:
             values = self._emitter.once(
-                values, lambda: self._edit.op(_first_reader(plane.values), "Identity", plane.values)
+                values,
+                lambda: self._edit.op(self._first_reader(plane.values), "Identity", plane.values),
             )
         return [values, *plane.parameters]
+
+    def _first_reader(self, stored: ir.Value) -> ir.Node:
+        """Return the node before which all of a constant's readers can see what is made of it.
+
+        It stays the same one, since a new node is named after the one that it is put before.
+        """
+        graph = stored.graph
+        assert graph is not None
+        return self._emitter.once(graph, lambda: next(x for x in graph if x.op_type != "Constant"))
 
     def _standard(self, choice: Choice, column_axis: int) -> list[ir.Value]:
         """Return the inputs of a blocked DQ. Runtimes fold each Cast and Transpose as they load."""
@@ -191,12 +201,6 @@ class Blocks:
         return [
             self._emitter.stored(choice.layer, *x) for x in zip(tensors, suffixes, strict=False)
         ]
-
-
-def _first_reader(stored: ir.Value) -> ir.Node:
-    """Return the node before which all of a constant's readers can see what is made of it."""
-    assert stored.graph is not None
-    return next(node for node in stored.graph if node.op_type != "Constant")
 
 
 def _format_of(choice: Choice) -> BlockFormat:
