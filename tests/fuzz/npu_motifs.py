@@ -73,6 +73,16 @@ def stored_vector(g, size, storage):
     return grid.dequantize(g, g.constant(g.numbers.integers(0, 100, size), storage))
 
 
+@motif(fits=True, quantizes=True)
+def codes_on_several_grids(g):
+    x = fixed_input(g, 2)
+    codes = g.constant(g.numbers.integers(0, 100, x.shape[-1]), "uint8")
+    for _ in range(3):
+        grid = Grid(np.array(g.one_of(0.01, 0.02), F32), np.array(g.one_of(0, 3), "uint8"))
+        x = g.op("Add", x, grid.dequantize(g, codes))
+    return [x]
+
+
 @motif(fits=True, quantizes=True, opset=17)
 def norm_with_signed_gain(g):
     x = rounded(g, fixed_input(g, 2), 4)[0]

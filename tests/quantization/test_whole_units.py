@@ -67,6 +67,14 @@ def convnet():
     )
 
 
+def scaled_twice():
+    """Each of the constants has the highest code of its own scale."""
+    return parse(
+        """g (float[1,4,8,8] x) => (float[1,4,8,8] y) <float one = {1}, float five = {5}> {
+            t = Tanh(x)  a = Sub(one, t)  b = Mul(a, x)  y = Div(b, five) }"""
+    )
+
+
 def images(count):
     return [{"x": normal(1, 4, 8, 8)} for _ in range(count)]
 
@@ -152,9 +160,19 @@ def test_a_dynamic_dim_names_the_option():
     assert QDQ[0] in operators(quantized(model, [{"x": normal(2, 4)}], dim={"n": 2}))
 
 
+@pytest.mark.parametrize("activations", ["uint8", "uint16"])
+def test_constants_with_equal_codes_and_other_scales_are_stored_apart(activations):
+    graph = as_proto(quantized(scaled_twice(), images(16), activations=activations)).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    reads = [node.input[:2] for node in graph.node if node.input[0] in stored]
+    assert [len(set(column)) for column in zip(*reads, strict=True)] == [2, 2]
+
+
 @pytest.mark.backend
 @pytest.mark.parametrize("activations", [None, "uint16"])
-@pytest.mark.parametrize("build, feeds", [(convnet, images), (attention, sentences)])
+@pytest.mark.parametrize(
+    "build, feeds", [(convnet, images), (attention, sentences), (scaled_twice, images)]
+)
 def test_the_npu_runs_it_whole_and_right(build, feeds, activations):
     model = build()
     result = quantized(model, feeds(16), activations=activations)

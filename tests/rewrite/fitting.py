@@ -54,6 +54,11 @@ def quantized(shape, result, body, opset=21, **constants):
     return plain(shape, result, pair("x", "a") + body + pair("b", "y"), opset, **constants)
 
 
+def two_constants(first="full, unit, z0", second="full, fine, z0", **constants):
+    body = f"c = DQ({first}) p = Mul(a, c) {pair('p', 'p2')} d = DQ({second}) b = Mul(p2, d)"
+    return quantized(TOKENS, TOKENS, body, **constants)
+
+
 def spelled_gelu(opset=21, **constants):
     body = f"""d = Div(a, root) e = Erf(d) {pair("e", "e2", "fine, z")}
         c = DQ(full, unit, z0) p = Add(e2, c) {pair("p", "p2", "fine, z0")}

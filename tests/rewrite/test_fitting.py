@@ -48,6 +48,29 @@ def test_a_clamp_that_q_does_not_absorb_becomes_a_unit():
     assert outline(absorbed) == "Q DQ DQ DQ Conv Q DQ"
 
 
+def stored_codes(model):
+    graph = as_proto(model).graph
+    names = {tensor.name for tensor in graph.initializer}
+    return {n.input[0] for n in graph.node if n.op_type == "DequantizeLinear"} & names
+
+
+@pytest.mark.parametrize("first", ["full, unit, z0", "full, fine, z"])
+def test_codes_that_are_read_on_two_grids_are_copied(first):
+    model, rule = fitting.two_constants(first), "give-each-scale-its-codes"
+    assert len(stored_codes(check(model, rule, "Q DQ DQ Mul Q DQ DQ Mul Q DQ"))) == 2
+    assert len(stored_codes(optimize_twice(model, target="qnn"))) == 2
+    check_declines(fitting.two_constants("full, fine, z0"), rule)
+    qdq.check_declines(model, rule, target="cpu")
+
+
+@pytest.mark.parametrize(
+    "target, scale, count", [("qnn", "fine", 2), ("qnn", "unit", 1), ("cpu", "fine", 1)]
+)
+def test_equal_codes_are_merged_unless_the_npu_would_mix_up_their_scales(target, scale, count):
+    model = fitting.two_constants(second=f"twin, {scale}, z0", twin=np.uint8(255))
+    assert len(stored_codes(optimize_twice(model, target=target))) == count
+
+
 def test_a_node_on_codes_becomes_a_unit():
     check(fitting.pool_on_codes(), "wrap-node-on-codes", "Q DQ MaxPool Q DQ")
     check_declines(fitting.pool_on_codes(s=F32(-0.1)), "wrap-node-on-codes", "not positive")

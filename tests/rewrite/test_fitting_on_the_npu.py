@@ -16,6 +16,8 @@ MISFITS = {
     "uint8 bias": fitting.norm_with(
         "g = DQ(uq, fine, z0) u = DQ(uq, s, z) b = LayerNormalization(a, g, u)"
     ),
+    "codes with two scales": fitting.two_constants(),
+    "codes with two zero points": fitting.two_constants("full, fine, z"),
     "zero point for each channel": fitting.skewed_weight(),
     "pool on codes": fitting.pool_on_codes(),
     "rank 6": fitting.pixel_shuffle(),
@@ -53,6 +55,11 @@ def test_a_misfit_is_mended(name):
     else:
         # Another input, since a window that the NPU skips keeps the last run's result.
         assert not runs_whole_and_right(model, model, seed=1)
+
+
+def test_equal_codes_with_other_scales_stay_right():
+    model = fitting.two_constants(second="twin, fine, z0", twin=np.uint8(255))
+    assert runs_whole_and_right(fitted(model), model)
 
 
 def test_a_fused_layer_norm_runs_whole():

@@ -6,6 +6,7 @@ import pytest
 import qwright
 from qwright.targets import TARGETS
 from tests import backends, support
+from tests.rewrite import fitting
 from tests.targets import qnn_edges
 from tests.targets.catalog import PLAIN, in_codes, in_type, is_valid
 from tests.targets.graphs import DYNAMIC_PRODUCT, GELU, MOVED_CODES, QUANTIZED_GELU, TWO_ISLANDS
@@ -73,4 +74,26 @@ def test_a_bias_is_called_wrong_where_the_npu_gets_it_wrong(given, verdict):
     (expected,) = support.run(model, feed).values()
     (found,) = backends.run(model, feed, "qnn", optimized=False).values()
     assert (np.abs(found.astype(int) - expected).max() > 1) == (verdict == "wrong")
+    assert qwright.check(model, target="qnn").check.verdict == verdict
+
+
+def read_with(grid):
+    body = f"p = Tanh(a) p_q = Q(p, fine, z) p2 = DQ(p_q, {grid}) b = Abs(p2)"
+    return fitting.quantized(fitting.TOKENS, fitting.TOKENS, body)
+
+
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [
+        (fitting.two_constants(), "wrong"),
+        (fitting.two_constants("full, fine, z"), "wrong"),
+        (fitting.two_constants("full, fine, z0"), "whole"),
+        (read_with("s, z"), "wrong"),
+        (read_with("fine, z"), "whole"),
+    ],
+)
+def test_codes_with_two_scales_are_called_wrong_as_the_npu_gets_them(model, verdict):
+    feed = support.random_feed(model)
+    found = backends.run(model, feed, "qnn")["y"]
+    assert (support.sqnr(support.run(model, feed)["y"], found) < 20) == (verdict == "wrong")
     assert qwright.check(model, target="qnn").check.verdict == verdict

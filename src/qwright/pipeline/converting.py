@@ -64,6 +64,7 @@ _AFTER = (
     "fold-scale-or-shift",
     "merge-equal-initializers",
 )
+_AFTER_UNITS = ("give-each-scale-its-codes",)
 _BEFORE_HALVES = (*_BEFORE, "cast-like-to-cast", "remove-no-op", "remove-unused-initializer")
 _AFTER_HALVES = ("merge-casts", "remove-no-op")
 _CAST_OPSET = 13  # for a model that has no standard operator yet
@@ -203,7 +204,9 @@ class Conversion:
         if self.settings.half:
             with _calibrating():
                 self.carry_out(Quantizer(self._mixed_precision(), Goal()), {})
-        elif self.samples and not (self.settings.blocks or self.settings.is_static_qdq):
+        elif self.settings.is_static_qdq:
+            self._apply(self._named(_AFTER_UNITS))
+        elif self.samples and not self.settings.blocks:
             self._apply(self._named(_AFTER))
 
     def trial(self, quantizer: Quantizer, upgrades: Upgrades) -> Skeleton:

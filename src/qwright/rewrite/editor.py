@@ -134,14 +134,19 @@ class Editor:
         return node.graph not in self._function_of and self.model.ir_version > 3
 
     def constant(
-        self, reader: ir.Node, data: Array | np.generic | ir.TensorProtocol, stem: str
+        self,
+        reader: ir.Node,
+        data: Array | np.generic | ir.TensorProtocol,
+        stem: str,
+        *,
+        may_share: bool = True,
     ) -> ir.Value:
         """A constant that `reader` can read. Equal small ones are stored once."""
         graph = reader.graph
         assert graph is not None
         tensor = ir.Tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
-        is_small = tensor.dtype != ir.DataType.STRING and tensor.nbytes < BIG
-        key = (graph, tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if is_small else None
+        is_shared = may_share and tensor.dtype != ir.DataType.STRING and tensor.nbytes < BIG
+        key = (graph, tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if is_shared else None
         known = self._small_constants.get(key) if key else None
         if known is not None and is_read(known) and not known.is_graph_output():
             return known

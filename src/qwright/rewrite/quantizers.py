@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qwright.graph.operators import MICROSOFT
+from qwright.graph.operators import DQ, MICROSOFT, operator
 from qwright.kernels.params import QuantParams
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.rule import Declined
@@ -17,6 +17,15 @@ def mismatch(first: ir.Node, second: ir.Node, edit: Editor) -> Declined | None:
         return NOT_CONSTANT
     difference = one.difference(other)
     return None if difference is None else Declined(difference)
+
+
+def readers_by_grid(codes: ir.Value, edit: Editor) -> dict[QuantParams | None, list[ir.Node]]:
+    """Return the DQ nodes that read these codes, by their parameters."""
+    found: dict[QuantParams | None, list[ir.Node]] = {}
+    for node, index in codes.uses():
+        if index == 0 and operator(node) == DQ:
+            found.setdefault(edit.params(node), []).append(node)
+    return found
 
 
 def parameter_inputs(reader: ir.Node, params: QuantParams, edit: Editor) -> list[ir.Value]:

@@ -202,6 +202,7 @@ QNN = Target(
     largest_float=131_008,  # its float16 has no infinity, and so one more exponent
     needs_fixed_shapes=True,
     quantizes_every_tensor=True,
+    binds_scale_to_codes=True,
     takes_contrib_quantizers=True,
     max_rank=5,
 )

@@ -191,6 +191,15 @@ EVERY_OPERATOR = (
         when(matches("negative scale").among(True)),
         mend=REQUANTIZE,
     ),
+    *(
+        Limit(
+            f"its {noun}'s codes have two scales or zero points, of which the NPU keeps one",
+            when(matches(f"{noun} of two grids").among(True)),
+            Effect.WRONG,
+            mend,
+        )
+        for noun, mend in (("constant", OPTIMIZE), ("activation", REQUANTIZE))
+    ),
     _in_unit(_NOT_FROM_Q, *COMPUTED_CODES.conditions),
     *(
         _in_unit(

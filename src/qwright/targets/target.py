@@ -39,6 +39,8 @@ class Target:
     needs_fixed_shapes: bool = False
     # It compiles a node unit as one integer operator, and has no use for any other Q or DQ.
     quantizes_every_tensor: bool = False
+    # A scale and zero point belong to the codes, so all their Q and DQ nodes must agree.
+    binds_scale_to_codes: bool = False
     takes_contrib_quantizers: bool = False  # the Q and DQ of com.microsoft, by the standard rows
     newest_opset: int | None = None
     max_rank: int | None = None

@@ -10,6 +10,7 @@ from qwright.graph.weights import digest, sample
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
 from qwright.rewrite.patterns import is_pure
+from qwright.rewrite.quantizers import readers_by_grid
 from qwright.rewrite.rule import ANY_NODE, INITIALIZER, rule
 from qwright.shapes.dim import Dim
 
@@ -26,6 +27,8 @@ def merge_equal_initializers(value: ir.Value, edit: Editor) -> None:
         return
     # Each test is dearer than the last, and is only made of tensors that the last left together.
     key: tuple[Hashable, ...] = (value.graph, tensor.dtype, tensor.shape.numpy())
+    if edit.target.binds_scale_to_codes:
+        key = (*key, frozenset(readers_by_grid(value, edit)))
     for test in (sample, digest):
         first = edit.seen.setdefault(key, value)
         if first is value:

@@ -10,7 +10,7 @@ from qwright.kernels.formats import FLOAT32, FLOAT64, Array
 from qwright.kernels.params import QuantParams
 from qwright.report import Fidelity
 from qwright.rewrite.editor import Editor
-from qwright.rewrite.quantizers import add_quantizer
+from qwright.rewrite.quantizers import add_quantizer, readers_by_grid
 from qwright.rewrite.rule import Declined, Outcome, rule, runs_only_units
 from qwright.rewrite.rules.unit_weights import HIGHEST_WEIGHT, quantized_bias
 from qwright.rewrite.through_pairs import real_constant
@@ -19,6 +19,18 @@ _NORMS = ("LayerNormalization", "InstanceNormalization")
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
 _CENTRES = {"int8": 0, "uint8": 128}
 _SAME_SCALE = 1e-5  # the rounding of a product of two scales is far less
+
+
+@rule(DQ, Fidelity.EXACT)
+def give_each_scale_its_codes(dq: ir.Node, edit: Editor) -> None:
+    """Copy stored codes that are read with several scales, on a target that keeps only one."""
+    codes = required(dq)
+    if not edit.target.binds_scale_to_codes or (tensor := constant_tensor(codes)) is None:
+        return
+    for first, *others in list(readers_by_grid(codes, edit).values())[1:]:
+        copy = edit.constant(first, tensor, str(codes.name), may_share=False)
+        for reader in (first, *(other for other in others if other.graph is first.graph)):
+            edit.set_input(reader, 0, copy)
 
 
 @rule("LayerNormalization", Fidelity.EXACT)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from qwright.graph.operators import Q, attribute, operator, producer, required
+from qwright.graph.operators import DQ, Q, attribute, operator, producer, required
 from qwright.targets.rows import OUTPUT
 from qwright.verification.checking.folding import Folded
-from qwright.verification.checking.sites import LAYERS, Site
+from qwright.verification.checking.sites import LAYERS, Codes, Site
 
 _SAME_SCALE = 1e-2  # float16 scales round, and a bias that is off by less does no harm
 
@@ -108,6 +108,29 @@ def _has_negative_scale(site: Site) -> bool:
     return any(codes.scale is not None and (codes.scale < 0).any() for codes in ends)
 
 
+def _has_codes_of_two_grids(site: Site, *, stored: bool) -> bool:
+    """Codes that it reads have another scale or zero point at their Q, or at another DQ."""
+    for codes in filter(None, map(site.codes, range(len(site.node.inputs)))):
+        if site.folded.is_constant(codes.stored) == stored:
+            readers = (n for n, index in codes.stored.uses() if index == 0 and operator(n) == DQ)
+            others = filter(None, (producer(codes.stored, Q), *readers))
+            if any(_differ(codes, Codes(other, site.folded)) for other in others):
+                return True
+    return False
+
+
+def _differ(one: Codes, other: Codes) -> bool:
+    if one.node.inputs[1:] == other.node.inputs[1:]:
+        return False
+    pairs = (one.scale, other.scale, _SAME_SCALE), (one.zero_point, other.zero_point, 0)
+    return any(
+        (a.size != b.size and 1 not in (a.size, b.size))
+        or not np.allclose(a.ravel(), b.ravel(), rtol=tolerance, atol=0)
+        for a, b, tolerance in pairs
+        if a is not None and b is not None
+    )
+
+
 PATTERNS: dict[str, Callable[[Site], bool]] = {
     "unit": lambda site: site.unit_codes is not None,
     "misscaled bias": _has_misscaled_bias,
@@ -115,6 +138,8 @@ PATTERNS: dict[str, Callable[[Site], bool]] = {
     "half quantized": _is_half_quantized,
     "stored output": _is_stored_output,
     "negative scale": _has_negative_scale,
+    "constant of two grids": lambda site: _has_codes_of_two_grids(site, stored=True),
+    "activation of two grids": lambda site: _has_codes_of_two_grids(site, stored=False),
     "gelu": _in_gelu,
     "dynamic product": _in_dynamic_product,
 }
