@@ -89,7 +89,7 @@ def test_a_transformer_in_float16_with_int32_inputs():
     report = execute(of("OrtTransformersOptimization", **options), data="d.npz")
     assert (of_type(6), of_type(10), float32_weights()) == ({"ids"}, set(), {"w1"})
     assert report.verification.outputs[0].sqnr_db > 50
-    assert "but not attention" in " ".join(report.notes)
+    assert "attention only for the CPU" in " ".join(report.notes)
 
 
 def test_mixed_precision_keeps_the_logits_and_their_product():

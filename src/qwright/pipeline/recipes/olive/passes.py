@@ -318,7 +318,7 @@ _CONTEXT = (
     ),
 )
 
-_NO_ATTENTION = "qwright's own rules run, which fuse norms and GELU, but not attention"
+_OWN_FUSIONS = "qwright's own rules run, which fuse norms and GELU, and attention only for the CPU"
 _TRANSFORMER = (
     Option("float16", bool, False, Read("`quantize` to `fp16`")),
     Option("keep_io_types", bool | Names, True, Read("`cast-io` for all that it does not keep")),
@@ -422,8 +422,8 @@ PASSES = (
         "QLinearConv and its kin become QDQ too, and qwright's default rules run as well",
     ),
     Pass(["OrtMixedPrecision"], steps.mixed_precision, _MIXED),
-    Pass(["OrtTransformersOptimization"], steps.optimize_transformer, _TRANSFORMER, _NO_ATTENTION),
-    Pass(["OnnxScriptFusion"], steps.simplify, (), _NO_ATTENTION),
+    Pass(["OrtTransformersOptimization"], steps.optimize_transformer, _TRANSFORMER, _OWN_FUSIONS),
+    Pass(["OnnxScriptFusion"], steps.simplify, (), _OWN_FUSIONS),
     Pass(["GraphSurgeries"], surgeries.operate, _SURGERIES),
     Pass(
         ["QNNPreprocess"], steps.preprocess_for_qnn, _QNN_PREPROCESS, "qwright's default rules run"
