@@ -1,6 +1,7 @@
 """Spoil one layer's scale on purpose, and see whether `compare --layers` names that layer first."""
 
 import argparse
+import re
 import sys
 import tempfile
 import time
@@ -54,7 +55,9 @@ class Spoiler:
     def write(self, places, factor, path):
         graph, name = self.result.proto.graph, places[0][0].input[places[0][1]]
         scale = numpy_helper.to_array(self.result.stored[name])
-        graph.initializer.append(numpy_helper.from_array(scale * np.float32(factor), "spoiled"))
+        graph.initializer.append(
+            numpy_helper.from_array(scale * scale.dtype.type(factor), "spoiled")
+        )
         for node, index in places:
             node.input[index] = "spoiled"
         onnx.save(self.result.proto, path)
@@ -65,7 +68,8 @@ class Spoiler:
     def _weight_scale(self, node):
         result = self.result
         if node.op_type == "MatMulNBits":
-            holder, index = node, 2
+            cast = result.writer.get(node.input[2])  # of float16 scales
+            holder, index = (cast, 0) if cast else (node, 2)
         elif node.op_type == "MatMulInteger":  # Cast, then Mul by the product of two scales
             (cast,) = result.readers[node.output[0]]
             holder, index = result.writer[result.readers[cast.output[0]][0].input[1]], 1
@@ -88,18 +92,22 @@ class Spoiler:
         readers = [reader for dq in after for reader in result.readers[dq.output[0]]]
         guilty = {self._product_of(reader) for reader in readers if reader.op_type in PRODUCTS}
         names = (node.input[0], *(dq.output[0] for dq in after))
-        if writer := next(filter(None, map(self.original.writer.get, names)), None):
+        if writer := next(filter(None, map(self._writer, names)), None):
             while writer.op_type in ("Relu", "Clip"):
                 writer = self.original.writer[writer.input[0]]
             guilty.add(writer.name)
         return [(each, 1) for each in (node, *after)], guilty
 
+    def _writer(self, name):
+        """The original's node for a tensor, which may have fewer tokens in the result."""
+        return self.original.writer.get(re.sub(r"(_rea[ld]_tokens(_\d+)?)+$", "", name))
+
     def _product_of(self, node):
         """Forward to a tensor that the original has, and back from there to its product."""
         pending = deque(node.output)
-        while (name := pending.popleft()) not in self.original.writer:
+        while not (writer := self._writer(name := pending.popleft())):
             pending += (out for reader in self.result.readers[name] for out in reader.output)
-        pending = deque([self.original.writer[name]])
+        pending = deque([writer])
         while (node := pending.popleft()).op_type not in PRODUCTS:
             pending += filter(None, map(self.original.writer.get, node.input))
         return node.name
