@@ -42,6 +42,14 @@ def test_on_many_rows_blocks_are_slower_than_float_and_give_way_to_it(options):
     assert "MatMulNBits" not in operators(result) and fired(result)["int8-weight"] == 1
 
 
+@pytest.mark.parametrize("outlier, kept_from_integers", [(300, 1), (1, 0)])
+def test_a_plan_that_nothing_repairs_still_guards_against_outliers(outlier, kept_from_integers):
+    model = text_model(outlier)
+    result = qwright.quantize(model, data=TEXTS, verify=False)
+    assert fired(result).get("int8-weight", 0) == kept_from_integers
+    assert sqnr(run(model, UNSEEN)["y"], run(result, UNSEEN, optimized=True)["y"]) > 30
+
+
 def test_without_outliers_every_layer_keeps_the_fastest_kernel():
     assert fired(qwright.quantize(text_model(1))) == {"int8-dynamic": 2, "int8-table": 1}
 

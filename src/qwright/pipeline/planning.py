@@ -82,6 +82,7 @@ class Planner:
         if text.judging:
             job.data = Data(text.judging, name=_OWN_TEXT, is_own_text=True)
         self._tries_plans = goal.is_set or (request.verify and job.data is not None)
+        settings = replace(settings, is_tried=self._tries_plans)
         if fitted is not None:
             samples = calibration_samples(
                 job, fitted, settings.effort, tries_plans=self._tries_plans

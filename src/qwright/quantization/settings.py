@@ -58,6 +58,7 @@ class Settings:
     mixes_widths: bool = False  # no type was asked for, so some activations may have 16 bits
     decodes: bool = False  # what is no part of an encoder runs once for each token
     has_size_goal: bool = False  # so bytes count for more than time
+    is_tried: bool = False  # a plan is run, and repaired if it falls under its floor
     drops_notes: bool = False  # the exporter's, whose bytes are better spent on weights
     spare_bytes: int = 0  # that those notes took
     allow: Sequence[str] = ()  # rules, as for `optimize`

@@ -51,7 +51,7 @@ _SPENT = 0.96  # of what cheaper scales save. The rest pays for Casts and AWQ's 
 _SPARE = 0.9  # of the exporter's notes. Those of the layers' own nodes would have gone anyway.
 _LEAST_GAIN = 0.002  # of all the loss. A step that removes less is not worth anything.
 _LARGE_GAIN = 0.25  # a step that removes this much may take the slack a second time
-_TOLERABLE = 0.03  # 15 dB. Without data nothing repairs a plan, so it aims under this loss.
+_TOLERABLE = 0.03  # 15 dB. A plan that nothing will repair aims under this loss.
 _ROWS_PER_PROBED_TOKEN = 2000  # over all layers. Only a decoder's samples can be cut short.
 
 
@@ -120,10 +120,9 @@ class Layerwise:
             enough = 0 if evidence.is_measured else _TOLERABLE
             # Under --max-size the search spends all that there is.
             return [] if goal.max_bytes else [replace(quantized, nbytes=room, enough=enough)]
+        safe = replace(quantized, prefer="speed", enough=_TOLERABLE, allows=self._is_for_outliers)
         if not self._settings.has_data:
-            return [
-                replace(quantized, prefer="speed", enough=_TOLERABLE, allows=self._is_for_outliers)
-            ]
+            return [safe]
         fastest = sum(own[0].time for own in ranking.offers.values())
         # Smoothing is always within reach, though beside a tiny layer it costs more than its share.
         passes = sum(map(_cost_of_smoothing, ranking.offers.values()))
@@ -131,7 +130,8 @@ class Layerwise:
         first = replace(quantized, prefer="speed", time=slack, counts_savings=False)
         # Float arithmetic costs more than the blocks that it stands in for.
         second = replace(first, least_gain=_LARGE_GAIN, allows=self._is_for_outliers)
-        return [first, second] if self._must_pay else [first]
+        budgets = [first, second] if self._must_pay else [first]
+        return budgets if self._settings.is_tried else [*budgets, safe]
 
     def emit(self, plan: Plan, copy: ModelCopy) -> Emitted:
         plan = self._paying(plan)
