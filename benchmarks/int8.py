@@ -18,7 +18,7 @@ def without_data(folder):
         case, model = suite.CASES[name], models.ALL[name]()
         files = {"float": model, "ORT": folder / "ort.onnx", "qwright": folder / "ours.onnx"}
         rivals.ort_dynamic(model, None, files["ORT"], reduce_range=not harness.has_vnni())
-        qwright.quantize(model, files["qwright"], verify=False)
+        qwright.quantize(model, files["qwright"])
         feeds = suite.draw(name, case.unseen, seed=1)
         expected, times = suite.outputs(model, feeds), harness.latencies_ms(files, feeds[0], 50)
         for tool in ("ORT", "qwright"):

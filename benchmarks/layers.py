@@ -24,7 +24,7 @@ RECIPES = {
     "resnet50": ("qwright", "ORT static, 7-bit, percentile"),
     "dinov2": ("qwright", "ORT dynamic, 7-bit"),
     "distilgpt2": ("qwright", "ORT dynamic, 7-bit"),
-    "fashion_cnn": ("qwright", "ORT static, 7-bit, percentile"),
+    "fashion_cnn": ("ORT static, 7-bit, percentile",),  # qwright gives it no integer kernel
     "smollm2_cached": ("qwright int4",),
 }
 
