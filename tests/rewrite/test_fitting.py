@@ -71,6 +71,18 @@ def test_equal_codes_are_merged_unless_the_npu_would_mix_up_their_scales(target,
     assert len(stored_codes(optimize_twice(model, target=target))) == count
 
 
+@pytest.mark.parametrize(
+    "target, scale, count", [("qnn", "fine", 2), ("qnn", "unit", 1), ("cpu", "fine", 1)]
+)
+def test_equal_nodes_are_merged_unless_the_npu_would_mix_up_their_scales(target, scale, count):
+    body = f"""k = Constant<value = uint8 {{255}}>() m = Constant<value = uint8 {{255}}>()
+        c = DQ(k, unit, z0) d = DQ(m, {scale}, z0) p = Mul(x, c) y = Add(p, d)"""
+    model = plain(TOKENS, TOKENS, body)
+    result = apply_rules(model, "merge-equal-nodes", target=target)
+    assert [node.op_type for node in as_proto(result).graph.node].count("Constant") == count
+    assert_same_outputs(model, result)
+
+
 def test_a_node_on_codes_becomes_a_unit():
     check(fitting.pool_on_codes(), "wrap-node-on-codes", "Q DQ MaxPool Q DQ")
     check_declines(fitting.pool_on_codes(s=F32(-0.1)), "wrap-node-on-codes", "not positive")

@@ -26,9 +26,8 @@ def merge_equal_initializers(value: ir.Value, edit: Editor) -> None:
     if tensor is None or tensor.dtype == ir.DataType.STRING or value.is_graph_output():
         return
     # Each test is dearer than the last, and is only made of tensors that the last left together.
-    key: tuple[Hashable, ...] = (value.graph, tensor.dtype, tensor.shape.numpy())
-    if edit.target.binds_scale_to_codes:
-        key = (*key, frozenset(readers_by_grid(value, edit)))
+    shape = tensor.shape.numpy()
+    key: tuple[Hashable, ...] = (value.graph, tensor.dtype, shape, _bound_grids(value, edit))
     for test in (sample, digest):
         first = edit.seen.setdefault(key, value)
         if first is value:
@@ -47,9 +46,9 @@ def merge_equal_nodes(node: ir.Node, edit: Editor) -> None:
     """Compute a common subexpression once. DQ nodes stay apart: each may complete a node unit."""
     if operator(node) in ("", "Identity", DQ):
         return
-    key = _signature(node)
+    key = _signature(node, edit)
     other = edit.seen.get(key)
-    if other is None or edit.is_erased(other) or _signature(other) != key:
+    if other is None or edit.is_erased(other) or _signature(other, edit) != key:
         edit.seen[key] = node
     elif other is not node and is_pure(node):
         dropped, kept = sorted((node, other), key=edit.position, reverse=True)
@@ -58,9 +57,14 @@ def merge_equal_nodes(node: ir.Node, edit: Editor) -> None:
         edit.seen[key] = _keep_earlier(node, other, edit)
 
 
-def _signature(node: ir.Node) -> Hashable:
+def _bound_grids(value: ir.Value, edit: Editor) -> Hashable:
+    """Return the parameters that the target takes as part of these codes, if it does."""
+    return frozenset(readers_by_grid(value, edit)) if edit.target.binds_scale_to_codes else None
+
+
+def _signature(node: ir.Node, edit: Editor) -> Hashable:
     attributes = frozenset((name, _frozen(a)) for name, a in node.attributes.data.items())
-    slots = tuple(bool(value.name) for value in node.outputs)
+    slots = tuple((bool(value.name), _bound_grids(value, edit)) for value in node.outputs)
     return node.graph, node.op_identifier(), node.inputs, attributes, slots
 
 
