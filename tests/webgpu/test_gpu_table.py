@@ -1,8 +1,11 @@
 """The table beside the real provider: a small model for each row, type and limit."""
 
+from importlib import metadata
+
 import onnx
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from packaging.version import Version
 
 from qwright.targets import TARGETS
 from qwright.targets.rows import Effect
@@ -88,6 +91,8 @@ LIMITS = {
         "<num_heads=1>(tokens, tokens, tokens, , mask)",
     ),
 }
+# The table keeps these limits for the older releases that qwright supports.
+LIFTED_IN = {"ConvTranspose": Version("0.5")}
 
 
 def one_node(operator, call, dtype, opset):
@@ -135,4 +140,6 @@ def outcome(model):
 def test_a_limit_is_where_the_table_says(operator):
     (limit,) = TABLE[operator].limits
     within, past = (one_node(operator, call, "float32", 21) for call in LIMITS[operator])
-    assert (outcome(within), outcome(past)) == (None, limit.effect)
+    installed = Version(metadata.version("onnxruntime-ep-webgpu"))
+    is_lifted = operator in LIFTED_IN and installed >= LIFTED_IN[operator]
+    assert (outcome(within), outcome(past)) == (None, None if is_lifted else limit.effect)

@@ -30,7 +30,9 @@ def _stops(reason: str, *conditions: Condition) -> Limit:
 
 
 _GROUPS_IN_3D = _stops("it has groups in 3-D", rank(0).above(4), attribute("group", 1).above(1))
-_TRANSPOSED_3D = _stops("it has more than two spatial axes", rank(0).above(4))
+_TRANSPOSED_3D = _stops(
+    "it has more than two spatial axes, which releases before 0.5 lack", rank(0).above(4)
+)
 _COLUMN_MAJOR = _stops("its storage_order is 1", attribute("storage_order", 0).among(1))
 _ANTIALIAS = _stops("it uses antialias", attribute("antialias", 0).among(1))
 _PADDING_MASK = _stops("it has a key_padding_mask", rank(4).above(0))
